@@ -1,0 +1,1 @@
+"""Benchmarks of coding agents as pytest suites."""
