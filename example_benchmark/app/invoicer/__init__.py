@@ -1,0 +1,1 @@
+"""Issue invoices and track who still owes what."""
