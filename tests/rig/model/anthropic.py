@@ -35,7 +35,7 @@ BEDROCK_ERRORS = {
 }
 
 
-def conversation(body):
+def conversation(body, said):
     return [(False, body.get("system")), *((message["role"] == "assistant", message) for message in body["messages"])]
 
 

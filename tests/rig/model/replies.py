@@ -35,7 +35,7 @@ class Say(Reply):
 
 @dataclass(frozen=True)
 class Call(Reply):
-    """Call a tool by its exact name."""
+    """Call a tool by its exact name. A string is the input of a free-form tool, such as Codex's `apply_patch`."""
 
     name: str
     arguments: dict | str = field(default_factory=dict)
@@ -50,7 +50,7 @@ class Shell(Reply):
 
 @dataclass(frozen=True)
 class Mcp(Reply):
-    """Call a tool of an MCP server."""
+    """Call a tool of an MCP server. The CLIs run a deferred tool without a search for it first."""
 
     server: str
     tool: str

@@ -1,7 +1,13 @@
 """The HTTP server, and the choice of reply.
 
-A protocol is a module with `ROUTE` (a pattern for the path, which may capture `model`), `USAGE` (the default),
-`conversation(body)`, `tool_call(request, reply)`, `answer(request, reply, usage)` and `error(request, status)`.
+A protocol is a module with:
+
+    ROUTE                           a pattern for the path, which may capture `model`
+    USAGE                           what a reply bills by default
+    conversation(body, said)        (by the model?, message) pairs; `said` holds every text this server has sent
+    tool_call(request, reply)       a Shell, Mcp or UseSkill as a Call
+    answer(request, reply, usage)   the response to a Say or Call
+    error(request, status)          the response to a Fail
 """
 
 import json
@@ -14,11 +20,12 @@ from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 from urllib.parse import unquote, urlsplit
 
-from . import anthropic
+from . import anthropic, gemini, openai_chat, openai_responses
 from .replies import Bill, Call, Fail, Say, Stall
 from .wire import Request, as_json, text_of
 
-PROTOCOLS = [anthropic]
+PROTOCOLS = [anthropic, gemini, openai_chat, openai_responses]
+NOT_FOUND = as_json({"error": {"message": "scripted model: no such route"}}, 404)
 
 
 class ScriptedModel:
@@ -31,6 +38,7 @@ class ScriptedModel:
         self._default = ()
         self._marked = {}
         self._failures = []
+        self._said = set()
         self._errors = []
         self._lock = threading.Lock()
         self._stopped = threading.Event()
@@ -82,6 +90,8 @@ class ScriptedModel:
                 return self._failures.pop()
         if self.respond and (reply := self.respond(request)):
             return reply
+        if gemini.is_routing(request):
+            return gemini.ROUTING_ANSWER
         marked = [replies for marker, replies in self._marked.items() if marker in request.opening]
         replies = marked[-1] if marked else self._default
         return replies[request.turn] if request.turn < len(replies) else Say("Done.")
@@ -94,7 +104,9 @@ class ScriptedModel:
             response = protocol.error(request, reply.status)
             return replace(response, headers=response.headers | (reply.headers or {}))
         usage = reply.usage or protocol.USAGE
-        if not isinstance(reply, Say | Call):
+        if isinstance(reply, Say):
+            self._said.add(reply.text.strip())
+        elif not isinstance(reply, Call):
             reply = protocol.tool_call(request, reply)
         response = protocol.answer(request, reply, usage)
         self.billed.append(Bill(model=request.model, **asdict(usage)))
@@ -104,7 +116,10 @@ class ScriptedModel:
         for protocol in PROTOCOLS:
             if route := protocol.ROUTE.search(unquote(urlsplit(path).path)):
                 try:
-                    return self._play(protocol, _parse(protocol, route, path, headers, json.loads(content)))
+                    body = json.loads(content)
+                    model = route.groupdict().get("model") or body["model"]
+                    turn, opening = _progress(protocol.conversation(body, self._said))
+                    return self._play(protocol, Request(path, headers, body, model, time.time(), turn, opening))
                 except Exception as error:
                     # A CLI would retry a dropped connection for minutes and hide the cause. __exit__ raises it.
                     self._errors.append(error)
@@ -112,17 +127,13 @@ class ScriptedModel:
         return NOT_FOUND
 
 
-NOT_FOUND = as_json({"error": {"message": "scripted model: no such route"}}, 404)
-
-
-def _parse(protocol, route, path, headers, body):
-    conversation = protocol.conversation(body)
+def _progress(conversation):
+    """How many turns the model has had, and the text before the first."""
     speakers = [by_model for by_model, _ in conversation]
     # One turn can be several messages in a row.
     starts = [i for i, by_model in enumerate(speakers) if by_model and (i == 0 or not speakers[i - 1])]
     opening = [message for _, message in conversation[: min(starts, default=None)]]
-    model = route.groupdict().get("model") or body["model"]
-    return Request(path, headers, body, model, time.time(), len(starts), text_of(opening))
+    return len(starts), text_of(opening)
 
 
 class _Server(ThreadingTCPServer):

@@ -1,0 +1,68 @@
+"""OpenAI chat completions, as aider calls it."""
+
+import json
+import re
+import time
+
+from .replies import Say, Usage
+from .wire import as_events, as_json, new_id, text_of
+
+ROUTE = re.compile(r"/chat/completions$")
+USAGE = Usage(input=1000, cached=700, output=50)
+
+ERRORS = {
+    400: ("invalid_request_error", None, "Invalid request."),
+    401: ("invalid_request_error", "invalid_api_key", "Incorrect API key provided."),
+    403: ("invalid_request_error", "model_not_found", "Your project does not have access to this model."),
+    404: ("invalid_request_error", "model_not_found", "The model does not exist or you do not have access to it."),
+    429: ("requests", "rate_limit_exceeded", "Rate limit reached for requests."),
+    500: ("server_error", None, "The server had an error while processing your request. Sorry about that!"),
+}
+
+
+def conversation(body, said):
+    return [(_by_model(message, said), message) for message in body["messages"]]
+
+
+def tool_call(request, reply):
+    raise TypeError(f"chat completions have no tool for {reply!r}: use Say or Call")
+
+
+def answer(request, reply, usage):
+    if isinstance(reply, Say):
+        message, finish_reason = {"role": "assistant", "content": reply.text}, reply.stop_reason or "stop"
+    else:
+        function = {"name": reply.name, "arguments": json.dumps(reply.arguments)}
+        call = {"index": 0, "id": new_id("call_"), "type": "function", "function": function}
+        message, finish_reason = {"role": "assistant", "content": None, "tool_calls": [call]}, "tool_calls"
+    head = {"id": new_id("chatcmpl-"), "created": int(time.time()), "model": request.model}
+    tokens = {
+        "prompt_tokens": usage.input,
+        "prompt_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": usage.cache_write},
+        "completion_tokens": usage.output,
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
+        "total_tokens": usage.input + usage.output,
+    }
+    if not request.body.get("stream"):
+        choice = {"index": 0, "message": message, "finish_reason": finish_reason}
+        return as_json(head | {"object": "chat.completion", "choices": [choice], "usage": tokens})
+    head |= {"object": "chat.completion.chunk"}
+    chunks = [
+        head | {"choices": [{"index": 0, "delta": message, "finish_reason": None}]},
+        head | {"choices": [{"index": 0, "delta": {}, "finish_reason": finish_reason}]},
+    ]
+    # As in the real API, a stream reports usage only on request.
+    if request.body.get("stream_options", {}).get("include_usage"):
+        chunks.append(head | {"choices": [], "usage": tokens})
+    return as_events([*chunks, "[DONE]"])
+
+
+def error(request, status):
+    kind, code, message = ERRORS.get(status, ERRORS[400 if status < 500 else 500])
+    return as_json({"error": {"message": message, "type": kind, "param": None, "code": code}}, status)
+
+
+def _by_model(message, said):
+    # aider pads its prompt with assistant turns of its own, such as "Ok.", which must not advance the script.
+    is_ours = "tool_calls" in message or text_of(message.get("content")).strip() in said
+    return message["role"] == "assistant" and is_ours
