@@ -1,0 +1,1 @@
+"""What users write: the project, its tasks and its variants."""

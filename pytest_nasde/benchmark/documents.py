@@ -1,0 +1,189 @@
+"""Reads a user's file into a model, and says exactly what is wrong with it."""
+
+import difflib
+import json
+import os
+import re
+import tomllib
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any, TypeVar, get_args, get_origin
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, ValidationError
+from pydantic_core import ErrorDetails
+
+from pytest_nasde.errors import ConfigError, Findings
+
+MAX_DOCUMENT_BYTES = 5_000_000
+
+
+def _no_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def _as_text(value: object) -> object:
+    # A float is refused instead: 3.10 has already lost its zero.
+    return json.dumps(value) if isinstance(value, int) else value
+
+
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+Number = Annotated[float, BeforeValidator(_no_boolean), Field(allow_inf_nan=False)]
+Positive = Annotated[Number, Field(gt=0)]
+NonNegative = Annotated[Number, Field(ge=0)]
+Count = Annotated[int, BeforeValidator(_no_boolean), Field(ge=0)]
+PositiveCount = Annotated[Count, Field(gt=0)]
+Text = Annotated[str, BeforeValidator(_as_text)]
+Word = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+Trimmed = Annotated[str, StringConstraints(strip_whitespace=True)]
+Texts = Annotated[list[str], BeforeValidator(_as_list)]
+Variables = dict[Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], Text]
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+T = TypeVar("T", bound=Table)
+
+
+def shown(path: Path) -> str:
+    """The path as the user would type it."""
+    relative = os.path.relpath(path)
+    return str(path) if relative.startswith("../..") else relative
+
+
+def read_text(path: Path) -> str:
+    try:
+        if path.stat().st_size > MAX_DOCUMENT_BYTES:
+            raise ConfigError(f"{shown(path)}: is larger than the limit of {MAX_DOCUMENT_BYTES:,} bytes")
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise ConfigError(f"{shown(path)}: cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{shown(path)}: line {line} is not UTF-8; save the file as UTF-8") from None
+    if "\0" in text:
+        raise ConfigError(f"{shown(path)}: holds NUL bytes, as UTF-16 does; save the file as UTF-8")
+    return text
+
+
+def read_document(path: Path) -> Any:
+    text = read_text(path)
+    try:
+        return tomllib.loads(text) if path.suffix == ".toml" else json.loads(text, object_pairs_hook=_unique_keys)
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(
+            f"{shown(path)}: is not valid {path.suffix[1:].upper()}: {error}{_hint(text, error)}"
+        ) from None
+
+
+def load(path: Path, model: type[T], findings: Findings) -> T:
+    return validate(read_document(path), model, shown(path), findings)
+
+
+def validate(data: object, model: type[T], where: str, findings: Findings) -> T:
+    """Raises every problem in `data` at once. Keys that are unknown but harmless become warnings."""
+    problems = []
+    for key, meant in _unknown_keys(data, model, model, ""):
+        if meant:
+            problems.append(f"{where}: {key}: unknown key; did you mean {meant}?")
+        else:
+            findings.warnings.append(f"{where}: {key}: unknown key, ignored")
+    try:
+        table = model.model_validate(data)
+    except ValidationError as error:
+        raise ConfigError(*problems, *(f"{where}: {_explain(detail)}" for detail in error.errors())) from None
+    if problems:
+        raise ConfigError(*problems)
+    return table
+
+
+def closest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    by_lower = {name.lower(): name for name in known}
+    return next((by_lower[name] for name in difflib.get_close_matches(word.lower(), by_lower, 1, cutoff)), None)
+
+
+def suggest(word: str, known: Sequence[str]) -> str:
+    if meant := closest(word, known):
+        return f"did you mean {meant!r}?"
+    return f"choose from {', '.join(known[:20])}" + (", ..." if len(known) > 20 else "")
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    table: dict[str, Any] = {}
+    for key, value in pairs:
+        if table.setdefault(key, value) != value:
+            raise ValueError(f"the key {key!r} is given twice")
+    return table
+
+
+def _hint(text: str, error: Exception) -> str:
+    found = re.search(r"line (\d+)", str(error))
+    line = "".join(text.split("\n")[int(found[1]) - 1 :][:1]) if found else ""
+    if re.search("[\u201c\u201d\u201e\u2018\u2019]", line):
+        return "; use straight quotes instead of curly ones"
+    if odd := re.search("[\u00a0\u200b\u202f\u3000\ufeff]", line):
+        return f"; replace the invisible character U+{ord(odd[0]):04X} with a space"
+    if "\\" in line:
+        return "; write paths with / and double any other backslash"
+    return ""
+
+
+def _explain(detail: ErrorDetails) -> str:
+    key = ".".join(str(part) for part in detail["loc"] if part != "[key]") or "the file"
+    if detail["type"] == "missing":
+        return f"{key}: is required; add it"
+    if detail["type"] in {"model_type", "dict_type"}:
+        return f"{key}: should be a table of keys and values"
+    message = detail["msg"].removeprefix("Input ").removeprefix("Value error, ")
+    if detail["type"] == "string_type":
+        message = "should be text in quotes"
+    if isinstance(detail["input"], dict | list):
+        return f"{key}: {message}"
+    return f"{key}: {message} (found {detail['input']!r:.60})"
+
+
+def _unknown_keys(data: object, kind: Any, root: type[Table], prefix: str) -> Iterator[tuple[str, str | None]]:
+    if isinstance(kind, type) and issubclass(kind, Table):
+        fields = _fields(kind)
+        for key, value in data.items() if isinstance(data, dict) else ():
+            if key in fields:
+                if isinstance(value, dict | list):
+                    yield from _unknown_keys(value, fields[key], root, f"{prefix}{key}.")
+            else:
+                yield prefix + key, _meant(key, fields, root, prefix)
+    elif get_origin(kind) in {list, dict}:
+        members = data.items() if isinstance(data, dict) else enumerate(data) if isinstance(data, list) else ()
+        for key, value in members:
+            yield from _unknown_keys(value, get_args(kind)[-1], root, f"{prefix}{key}.")
+    else:
+        for member in get_args(kind):
+            yield from _unknown_keys(data, member, root, prefix)
+
+
+def _meant(key: str, fields: dict[str, Any], root: type[Table], prefix: str) -> str | None:
+    """The key that was likely meant: a near miss, a shortened name, or the same key in another table."""
+    spelt = key.strip().lower().replace("-", "_")
+    near = closest(spelt, fields, 0.8)
+    near = near or next((name for name in fields if spelt in name.split("_") and len(spelt) > 3), None)
+    if near:
+        return prefix + near
+    return " or ".join(path for path in _key_paths(root) if path.rpartition(".")[2] == spelt) or None
+
+
+@cache
+def _fields(table: type[Table]) -> dict[str, Any]:
+    return {field.alias or name: field.annotation for name, field in table.model_fields.items()}
+
+
+def _key_paths(table: type[Table]) -> Iterator[str]:
+    for key, kind in _fields(table).items():
+        yield key
+        if isinstance(kind, type) and issubclass(kind, Table):
+            yield from (f"{key}.{path}" for path in _key_paths(kind))

@@ -1,0 +1,36 @@
+"""Hashes that say when two things are the same. They come from content, never from paths, image ids or secrets."""
+
+from pytest_nasde.benchmark.files import files_digest, folder_digest, walk
+from pytest_nasde.benchmark.sources import StartingTree
+from pytest_nasde.benchmark.task import Task
+from pytest_nasde.host.cache import digest
+from pytest_nasde.host.run_state import RunState
+
+
+def image_key(task: Task, source: StartingTree | None, run: RunState) -> str:
+    environment = task.config.environment
+    if environment.docker_image:
+        return digest(environment.docker_image)
+    if task.dockerfile:
+        return digest(environment_key(task, run), source and (source.key, source.is_remote, environment.workdir))
+    return digest(
+        task.base_image, task.build_commands, source and source.key, environment.workdir, task.config.agent.user
+    )
+
+
+def environment_key(task: Task, run: RunState) -> str | None:
+    folder = task.folder / "environment"
+    if not folder.is_dir():
+        return None
+    return run.once(f"environment {folder}", lambda: folder_digest(folder, walk(folder)))
+
+
+def task_fingerprint(task: Task, source: StartingTree | None, sandbox: str, run: RunState) -> str:
+    """The solution is not part of it: no agent but the oracle meets it."""
+    about = {"schema_version", "version", "source", "metadata", "task", "solution"}
+    # Defaults are left out, so that a key added by a later release changes no fingerprint.
+    settings = task.config.model_dump(exclude=about, exclude_defaults=True, mode="json")
+    for key in ("source", "plugin"):
+        settings.get("nasde", {}).pop(key, None)
+    environment = (image_key(task, source, run), environment_key(task, run))
+    return digest(task.instruction, files_digest(task.tests), settings, environment, sandbox)

@@ -1,0 +1,146 @@
+"""A task folder."""
+
+import re
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from pytest_nasde.benchmark.documents import load, read_text, shown
+from pytest_nasde.benchmark.files import File, read_folder
+from pytest_nasde.benchmark.project import Project
+from pytest_nasde.benchmark.task_file import TaskFile
+from pytest_nasde.benchmark.variables import Expanded, expand
+from pytest_nasde.errors import ConfigError, Findings
+from pytest_nasde.host.ignores import matching
+
+# Published tasks start with a marker that asks to be kept out of training data.
+_CANARY_LINES = re.compile(r"\A(?:[ \t]*(?:#.*canary.*|<!--.*canary.*-->[ \t]*)(?:\n+|\Z))+", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    folder: Path
+    config: TaskFile = field(repr=False)
+    instruction: str = field(repr=False)
+    project: Project = field(repr=False)
+
+    @property
+    def where(self) -> str:
+        return shown(self.folder / "task.toml")
+
+    @property
+    def names(self) -> set[str]:
+        """What a variant's `tasks` list may call it."""
+        package = self.config.task
+        return {self.name, package.name, package.name.rpartition("/")[2]} if package else {self.name}
+
+    @property
+    def has_source(self) -> bool:
+        return bool(self.config.nasde.source.git or self.config.nasde.source.path)
+
+    @property
+    def has_solution(self) -> bool:
+        return (self.folder / "solution/solve.sh").is_file()
+
+    @property
+    def dockerfile(self) -> Path | None:
+        path = self.folder / "environment/Dockerfile"
+        return path if path.is_file() else None
+
+    @property
+    def base_image(self) -> str:
+        return self.config.nasde.docker.base_image or self.project.config.docker.base_image
+
+    @property
+    def build_commands(self) -> list[str]:
+        own = self.config.nasde.docker.build_commands
+        return self.project.config.docker.build_commands if own is None else own
+
+    @cached_property
+    def tests(self) -> list[File]:
+        return self._read("tests")
+
+    @cached_property
+    def solution(self) -> list[File]:
+        return self._read("solution")
+
+    @cached_property
+    def seed_files(self) -> list[File]:
+        """With nothing to build, `environment/` is simply copied into the working directory."""
+        return [] if self.dockerfile or self.has_source else self._read("environment")
+
+    def variables(self, table: str) -> Expanded:
+        """The `env` of the table `environment`, `verifier` or `solution`, with the host's values filled in."""
+        return expand(getattr(self.config, table).env, self.project.environ, f"{self.where}: {table}.env")
+
+    def unsupported(self) -> list[str]:
+        """Parts of the format that this task uses and we cannot run."""
+        config, environment, verifier = self.config, self.config.environment, self.config.verifier
+        phase_modes = {config.agent.network_mode, verifier.network_mode} - {None}
+        used = {
+            "steps: multi-step tasks are": config.steps,
+            "artifacts: collecting artifacts is": config.artifacts,
+            "verifier.collect: collect commands are": verifier.collect,
+            "verifier.environment: a separate verifier is": verifier.environment is not None
+            or verifier.environment_mode == "separate",
+            "environment.os: Windows tasks are": environment.os == "windows",
+            "environment.gpus: GPUs are": environment.gpus,
+            "environment.tpu: TPUs are": environment.tpu,
+            "environment.skills_dir: skills inside the image are": environment.skills_dir,
+            "environment.network_mode: an allowlist is": environment.network == "allowlist",
+            "network_mode: a different network for one phase is": phase_modes - {environment.network},
+            "environment/docker-compose.yaml: compose sidecars are": self._has_compose_file(),
+            "trajectory.json: starting from an earlier trajectory is": (self.folder / "trajectory.json").exists(),
+            "environment.mcp_servers: MCP servers are": environment.mcp_servers,
+            "nasde.plugin: plugins are": config.nasde.plugin,
+            "nasde.check: checks are": config.nasde.check,
+        }
+        return [f"{self.where}: {feature} not supported yet" for feature, value in used.items() if value]
+
+    def _has_compose_file(self) -> bool:
+        compose = self.folder / "environment/docker-compose.yaml"
+        # nasde-toolkit leaves one behind that only names its temporary build context.
+        return compose.is_file() and not (self.has_source and "nasde-build-" in read_text(compose))
+
+    def _read(self, name: str) -> list[File]:
+        files = read_folder(self.folder / name) if (self.folder / name).is_dir() else []
+        rules = self.folder / ".harborignore"
+        if not rules.is_file():
+            return files
+        left_out = matching((f"{name}/{file.path}" for file in files), read_text(rules).splitlines())
+        return [file for file in files if f"{name}/{file.path}" not in left_out]
+
+
+def load_task(folder: Path, project: Project, findings: Findings) -> Task:
+    own, config, instruction = Findings(), TaskFile(), ""
+    with own.gathering():
+        config = load(folder / "task.toml", TaskFile, findings)
+    if not (config.steps or (folder / "steps").is_dir()):
+        with own.gathering():
+            instruction = _read_instruction(folder / "instruction.md")
+        if config.environment.os == "linux" and not config.nasde.check:
+            with own.gathering():
+                _check_script(folder / "tests/test.sh")
+    if (folder / "solution/solve.sh").exists():
+        with own.gathering():
+            _check_script(folder / "solution/solve.sh")
+    own.raise_problems()
+    return Task(folder.name, folder, config, instruction, project)
+
+
+def _read_instruction(path: Path) -> str:
+    if not path.is_file():
+        raise ConfigError(f"{shown(path)}: is missing; it holds the agent's prompt")
+    instruction = _CANARY_LINES.sub("", read_text(path))
+    if not instruction.strip():
+        raise ConfigError(f"{shown(path)}: is empty; write the agent's prompt in it")
+    return instruction
+
+
+def _check_script(path: Path) -> None:
+    if not path.is_file():
+        raise ConfigError(f"{shown(path)}: is missing; it must write 1 or 0 to $NASDE_LOGS/verifier/reward.txt")
+    with path.open("rb") as script:
+        if b"\0" in script.read(8):
+            raise ConfigError(f"{shown(path)}: looks like UTF-16; save the file as UTF-8")

@@ -1,0 +1,123 @@
+"""A variant folder: one configuration of an agent."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field
+
+from pytest_nasde.benchmark.documents import (
+    PositiveCount,
+    Table,
+    Texts,
+    Variables,
+    Word,
+    read_document,
+    read_text,
+    shown,
+    validate,
+)
+from pytest_nasde.benchmark.project import Project
+from pytest_nasde.benchmark.task import Task
+from pytest_nasde.benchmark.variables import Expanded, expand
+from pytest_nasde.errors import ConfigError, Findings
+
+BUILT_IN_VARIANTS = ("oracle", "nop")
+INSTRUCTION_FILES = {"CLAUDE.md": "claude", "AGENTS.md": "codex", "GEMINI.md": "gemini"}
+
+
+class VariantFile(Table):
+    agent: Word
+    model: Word | None = None
+    reasoning_effort: Word | None = None
+    max_turns: PositiveCount | None = None
+    tasks: Texts = Field(default_factory=list)
+    command: Word | None = None
+    agent_version: Word | None = None
+    agent_path: Word | None = None
+    env: Variables = Field(default_factory=dict)
+    repo_config: Literal["hide", "keep"] = "hide"
+    plugins: bool = True
+    files: dict[str, Any] = Field(default_factory=dict)
+    skill: list[dict[str, Any]] = Field(default_factory=list)
+    plugin: list[dict[str, Any]] = Field(default_factory=list)
+    mcp_servers: dict[str, Any] = Field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """Options that beat the files."""
+
+    model: str | None = None
+    effort: str | None = None
+    timeout_sec: float | None = None
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    folder: Path | None
+    config: VariantFile = field(repr=False)
+    instructions: dict[str, str] = field(repr=False)
+    """The text of CLAUDE.md and its like, by file name."""
+    project: Project = field(repr=False)
+    timeout_sec: float | None = None
+
+    @property
+    def where(self) -> str:
+        return shown(self.folder / "variant.toml") if self.folder else f"variant {self.name}"
+
+    def covers(self, task: Task) -> bool:
+        return not self.config.tasks or not task.names.isdisjoint(self.config.tasks)
+
+    def variables(self) -> Expanded:
+        return expand(self.config.env, self.project.environ, f"{self.where}: env")
+
+    def host_path(self, written: str) -> Path:
+        return ((self.folder or self.project.root) / Path(written).expanduser()).resolve()
+
+    def unsupported(self) -> list[str]:
+        used = [key for key in ("files", "skill", "plugin", "mcp_servers") if getattr(self.config, key)]
+        parts = ("skills", "agents_skills", "gemini_skills", "claude_config.json", "harbor_config.json")
+        used += [name for name in parts if self.folder and (self.folder / name).exists()]
+        return [f"{self.where}: {name} is not supported yet" for name in used]
+
+
+def load_variant(name: str, folder: Path | None, project: Project, overrides: Overrides, findings: Findings) -> Variant:
+    own = Findings()
+    instructions = {}
+    for file_name in INSTRUCTION_FILES:
+        if folder and (folder / file_name).exists():
+            with own.gathering():
+                instructions[file_name] = read_text(folder / file_name)
+    with own.gathering():
+        _check_file_names(folder)
+    with own.gathering():
+        config = _read_config(name, folder, findings)
+    own.raise_problems()
+    given = {"model": overrides.model, "reasoning_effort": overrides.effort}
+    config = config.model_copy(update={key: value for key, value in given.items() if value})
+    return Variant(name, folder, config, instructions, project, overrides.timeout_sec)
+
+
+def _read_config(name: str, folder: Path | None, findings: Findings) -> VariantFile:
+    if folder is None:
+        return VariantFile(agent=name)
+    path = folder / "variant.toml"
+    data = read_document(path) if path.exists() else {}
+    implied = [agent for file_name, agent in INSTRUCTION_FILES.items() if (folder / file_name).exists()]
+    implied = [name] if name in BUILT_IN_VARIANTS else implied
+    if len(implied) == 1:
+        data.setdefault("agent", implied[0])
+    elif not path.exists():
+        raise ConfigError(f'{shown(path)}: is missing; add it, with agent = "claude" and a model, for example')
+    return validate(data, VariantFile, shown(path), findings)
+
+
+def _check_file_names(folder: Path | None) -> None:
+    """A `claude.md` or a `variant.toml.txt` would otherwise be passed over, and the arm would run without it."""
+    names = {path.name for path in folder.iterdir()} if folder else set()
+    for meant in {"variant.toml", *INSTRUCTION_FILES} - names:
+        for name in names:
+            if folder and name.lower().removesuffix(".txt") == meant.lower():
+                raise ConfigError(f"{shown(folder / name)}: would not be read; rename it to {meant}")

@@ -1,0 +1,1 @@
+"""This machine: its cache, its programs, and what the processes of one run share."""

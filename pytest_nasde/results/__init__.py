@@ -1,0 +1,1 @@
+"""What a run leaves behind. Every report is made from these records."""

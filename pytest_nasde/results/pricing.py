@@ -1,0 +1,60 @@
+"""What model calls cost."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from decimal import Decimal
+
+from pytest_nasde.benchmark.project import Price
+from pytest_nasde.results.records import ModelCall, Tokens
+
+# Below every provider's threshold for long prompts.
+_ORDINARY_REQUEST = 100_000
+
+
+def price(call: ModelCall, overrides: Mapping[str, Price]) -> float | None:
+    """None if the model's price is unknown."""
+    names = (call.model, call.model.rpartition("/")[2])
+    if override := next((overrides[name] for name in names if name in overrides), None):
+        return _at_rates(call.tokens, override)
+    return _listed_price(call, names[1])
+
+
+def total_cost(costs: Iterable[float | None]) -> float | None:
+    """None if there is nothing to add, or if any part is unknown: a partial sum would pass for the whole."""
+    listed = list(costs)
+    if not listed or None in listed:
+        return None
+    return float(sum(Decimal(repr(cost)) for cost in listed))
+
+
+def _at_rates(tokens: Tokens, rates: Price) -> float:
+    parts = (
+        (tokens.input - tokens.cached - tokens.cache_write, rates.input_per_1m),
+        (tokens.cached, rates.cached_input_per_1m),
+        (tokens.cache_write, rates.cache_write_per_1m),
+        (tokens.output, rates.output_per_1m),
+    )
+    return float(
+        sum(count * Decimal(repr(rates.input_per_1m if rate is None else rate)) for count, rate in parts) / 10**6
+    )
+
+
+def _listed_price(call: ModelCall, model: str) -> float | None:
+    from genai_prices import Usage, calc_price
+
+    tokens = call.tokens
+    # A sum of requests must not be billed as one long prompt, so a share of it is priced and scaled up.
+    shares = 2 ** (tokens.input // _ORDINARY_REQUEST).bit_length() if call.is_sum else 1
+    counts = {
+        "input_tokens": tokens.input,
+        "cache_read_tokens": tokens.cached,
+        "cache_write_tokens": tokens.cache_write,
+        "cache_write_1h_tokens": tokens.cache_write_1h,
+        "output_tokens": tokens.output,
+        "web_searches": tokens.web_searches,
+    }
+    usage = Usage(**{key: Decimal(count) / shares for key, count in counts.items() if count})
+    provider = "aws" if "anthropic." in model else None
+    with suppress(LookupError, ValueError):
+        return float(calc_price(usage, model, provider_id=provider).total_price * shares)
+    return None

@@ -1,0 +1,125 @@
+"""The stored form of a trial: result.json."""
+
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field
+
+FORMAT_VERSION = 1
+
+Outcome = Literal["passed", "failed", "error"]
+
+MARKS = {
+    "timed_out": "the agent ran out of time",
+    "max_turns": "the agent ran out of turns",
+    "agent_limit": "the agent reached a limit of its own",
+    "agent_crashed": "the agent ended abnormally",
+    "verifier_timeout": "the tests ran out of time",
+    "tampered": "a process of the agent's wrote to the reward, the tests or a protected file",
+    "processes_left_running": "the agent left processes running",
+    "test_setup_changed": "the agent changed existing tests or test-runner settings",
+    "fetched_source": "the agent fetched the task's source, where the fix may be public",
+    "patch_cut": "files are missing from the patch",
+    "patch_redacted": "a secret was redacted from the patch",
+}
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+
+class Tokens(Record):
+    input: int = 0
+    """Cache reads and writes included."""
+    cached: int = 0
+    cache_write: int = 0
+    cache_write_1h: int = 0
+    """The part of `cache_write` that is kept for an hour, at a higher price."""
+    output: int = 0
+    """Reasoning included."""
+    reasoning: int = 0
+    web_searches: int = 0
+
+    @classmethod
+    def total(cls, parts: Iterable["Tokens"]) -> Self:
+        listed = list(parts)
+        return cls(**{name: sum(getattr(part, name) for part in listed) for name in cls.model_fields})
+
+    def beyond(self, other: "Tokens") -> "Tokens":
+        return Tokens(**{name: max(0, count - getattr(other, name)) for name, count in self})
+
+
+class ModelCall(Record):
+    model: str
+    tokens: Tokens
+    is_sum: bool = False
+    """Stands for several requests whose sizes are unknown."""
+    cost_usd: float | None = None
+
+
+class Failure(Record):
+    kind: str
+    message: str
+
+
+class AgentRecord(Record):
+    name: str
+    version: str | None = None
+    model: str | None = None
+    effort: str | None = None
+    exit_code: int | None = None
+    reply: str = ""
+
+
+class ChangedFile(Record):
+    path: str
+    status: Literal["added", "modified", "deleted"]
+    in_patch: bool = True
+
+
+class VerifierRecord(Record):
+    exit_code: int | None = None
+    output_end: str = ""
+
+
+class Fingerprints(Record):
+    task: str | None = None
+    configuration: str | None = None
+
+
+class TrialRecord(Record):
+    format_version: int = FORMAT_VERSION
+    benchmark: str
+    task: str
+    variant: str
+    attempt: int
+    outcome: Outcome = "error"
+    reward: float | None = None
+    rewards: dict[str, float] = Field(default_factory=dict)
+    pass_threshold: float = 1
+    error: Failure | None = None
+    marks: dict[str, str] = Field(default_factory=dict)
+    """Keys of `MARKS`, each with its details."""
+    agent: AgentRecord
+    verifier: VerifierRecord = Field(default_factory=VerifierRecord)
+    changes: list[ChangedFile] = Field(default_factory=list)
+    hidden_files: list[str] = Field(default_factory=list)
+    restored_files: list[str] = Field(default_factory=list)
+    calls: list[ModelCall] = Field(default_factory=list)
+    """Those of discarded tries too."""
+    tokens: Tokens | None = None
+    cost_usd: float | None = None
+    discarded_tries: list[Failure] = Field(default_factory=list)
+    started_at: datetime
+    duration_sec: float = 0
+    phases_sec: dict[str, float] = Field(default_factory=dict)
+    sandbox: str | None = None
+    source_commit: str | None = None
+    starting_tree: str | None = None
+    fingerprints: Fingerprints = Field(default_factory=Fingerprints)
+    versions: dict[str, str] = Field(default_factory=dict)
+    metadata: dict[str, Any] = Field(default_factory=dict)
+
+    def mark_texts(self) -> list[str]:
+        return [MARKS.get(mark, mark) + (f" ({details})" if details else "") for mark, details in self.marks.items()]
