@@ -1,0 +1,1 @@
+"""Places where an agent works, apart from the host."""

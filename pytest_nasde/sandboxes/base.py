@@ -1,0 +1,139 @@
+"""What every sandbox offers."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from pytest_nasde.benchmark.files import File
+from pytest_nasde.benchmark.sources import StartingTree
+from pytest_nasde.benchmark.task import Task
+from pytest_nasde.errors import Fault, InfrastructureError
+from pytest_nasde.host.programs import last_lines
+from pytest_nasde.host.run_state import RunState
+from pytest_nasde.sandboxes.listing import Changes, Listing
+
+ROOT = "0"
+
+Sink = Callable[[bytes], object]
+
+
+class Stop(Exception):
+    """Raised by a sink to end the command that feeds it."""
+
+
+@dataclass(frozen=True)
+class Platform:
+    os: str
+    arch: str
+    """`x64` or `arm64`, as npm spells them."""
+    musl: bool = False
+
+
+@dataclass(frozen=True)
+class Tool:
+    """A host folder that appears read-only under `Layout.tools`. Its content must never change."""
+
+    name: str
+    folder: Path
+
+
+@dataclass(frozen=True)
+class Layout:
+    workdir: str
+    tests: str = "/tests"
+    solution: str = "/solution"
+    logs: str = "/logs"
+    tools: str = "/nasde/tools"
+    private: str = "/nasde/private"
+    """For our own files, outside the workspace and the logs."""
+    user: str = ROOT
+    """Who runs a command that names no user."""
+
+    @property
+    def variables(self) -> dict[str, str]:
+        return {
+            "NASDE_WORKDIR": self.workdir,
+            "NASDE_TESTS": self.tests,
+            "NASDE_SOLUTION": self.solution,
+            "NASDE_LOGS": self.logs,
+        }
+
+
+@dataclass(frozen=True)
+class SandboxRequest:
+    task: Task
+    source: StartingTree | None
+    run: RunState
+    lifetime_sec: float
+    tools: Callable[[Platform], Sequence[Tool]] | None = None
+    report: Callable[[str], None] = lambda activity: None
+
+
+@dataclass(frozen=True)
+class Finished:
+    exit_code: int
+    stdout: bytes = field(default=b"", repr=False)
+    stderr: bytes = field(default=b"", repr=False)
+    timed_out: bool = False
+    left_running: Sequence[str] = ()
+    """The names of processes that outlived a command that had a timeout."""
+
+
+class Sandbox(Protocol):
+    layout: Layout
+    start_key: str
+    """Equal for sandboxes that start with the same files."""
+
+    def exec(
+        self,
+        command: str,
+        *,
+        user: str | None = None,
+        cwd: str | None = None,
+        env: Mapping[str, str] | None = None,
+        stdin: bytes = b"",
+        timeout: float | None = None,
+        stdout: Sink | None = None,
+        stderr: Sink | None = None,
+    ) -> Finished:
+        """Runs a shell command. At the timeout every process it started is killed. `env` reaches only this command."""
+
+    def upload(self, files: Iterable[File], *, user: str | None = ROOT) -> None:
+        """Writes files at their absolute paths."""
+
+    def download(self, root: str, paths: Sequence[str], *, limit: int) -> Iterator[File]:
+        """Those of the relative `paths` that are files or links, up to `limit` bytes in all. Links are not followed."""
+
+    def changes(self, root: str, since: Listing | None = None) -> Changes:
+        """The files and links under `root` that may differ from `since`; all of them without it."""
+
+    def reach(self, url: str) -> str:
+        """The address at which the sandbox finds what the host finds at `url`."""
+
+    def memory_kills(self) -> int:
+        """How many processes the kernel has killed here for using too much memory."""
+
+    def close(self) -> None: ...
+
+
+class SandboxFactory(Protocol):
+    """What `--nasde-sandbox` and the `nasde_sandbox` fixture choose. Every try of a trial gets a new sandbox."""
+
+    @property
+    def name(self) -> str: ...
+
+    def problems(self, task: Task, *, trusted: bool) -> list[str]:
+        """Why the task cannot run here. `trusted` agents run only what the benchmark's authors wrote."""
+
+    def start(self, request: SandboxRequest) -> Sandbox: ...
+
+
+def administer(sandbox: Sandbox, script: str, *, stdin: bytes = b"", user: str | None = ROOT, cwd: str = "/") -> bytes:
+    """Runs a script of our own, which has to succeed."""
+    done = sandbox.exec(script, user=user, cwd=cwd, stdin=stdin)
+    if done.exit_code:
+        said = last_lines(done.stderr, 5)
+        kind = Fault.DISK if "No space left" in said else Fault.SETUP
+        raise InfrastructureError(kind, f"preparing the sandbox failed with exit code {done.exit_code}: {said}")
+    return done.stdout

@@ -1,0 +1,55 @@
+"""Turns a sandbox's name into a sandbox, and clears away what runs have left."""
+
+import tempfile
+from pathlib import Path
+from typing import cast
+
+from pytest_nasde.benchmark.documents import suggest
+from pytest_nasde.benchmark.project import Project
+from pytest_nasde.benchmark.task import Task
+from pytest_nasde.errors import ConfigError
+from pytest_nasde.host.cache import remove_tree
+from pytest_nasde.host.imports import instantiate
+from pytest_nasde.host.run_state import RunState
+from pytest_nasde.sandboxes.base import SandboxFactory
+from pytest_nasde.sandboxes.docker import Docker
+from pytest_nasde.sandboxes.engine import engine_problem, remove_containers_of
+from pytest_nasde.sandboxes.local import Local
+
+BUILT_IN = ("auto", "docker", "local")
+
+
+def sandbox_name(option: str | None, project: Project) -> str:
+    defaults = project.config.defaults
+    name = option or defaults.sandbox or defaults.harbor_env or "auto"
+    if name in BUILT_IN or ":" in name:
+        return name
+    where = "--nasde-sandbox" if option else f"nasde.toml: defaults.{'sandbox' if defaults.sandbox else 'harbor_env'}"
+    raise ConfigError(f"{where}: the sandbox {name!r} is not supported; {suggest(name, [*BUILT_IN, 'module:Class'])}")
+
+
+def choose_sandbox(option: str | None, task: Task, run: RunState, *, allow_unconfined: bool) -> SandboxFactory:
+    name = sandbox_name(option, task.project)
+    if name not in BUILT_IN:
+        return cast(SandboxFactory, instantiate(name, task.project.root, "sandbox", "start"))
+    if name == "local":
+        return Local(allow_unconfined)
+    # Asked once, so that an engine which stops mid-run gives errors instead of trials of another kind.
+    no_engine = run.once("engine problem", engine_problem)
+    if not no_engine:
+        return Docker()
+    remedy = f"{no_engine}; start Docker, or point DOCKER_HOST at an engine"
+    if name == "docker":
+        raise ConfigError(remedy)
+    if task.config.nasde.local is None:
+        raise ConfigError(remedy, f"{task.where}: needs Docker; add [nasde.local] if it runs with this machine's tools")
+    return Local(allow_unconfined)
+
+
+def sweep(run: RunState) -> None:
+    """Removes the run's containers and folders. If the engine is away, the run stays on record for a later sweep."""
+    for folder in Path(tempfile.gettempdir()).glob(f"nasde-{run.id}-*"):
+        remove_tree(folder)
+    if run.get("engine used"):
+        remove_containers_of(run.id)
+    run.end()

@@ -1,0 +1,148 @@
+"""A task's image, built once per content hash."""
+
+import json
+import os
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from pytest_nasde.benchmark.documents import read_text
+from pytest_nasde.benchmark.fingerprints import image_key
+from pytest_nasde.errors import Fault, InfrastructureError
+from pytest_nasde.host.cache import machine_lock
+from pytest_nasde.host.programs import run_program
+from pytest_nasde.sandboxes.base import SandboxRequest
+from pytest_nasde.sandboxes.engine import engine_problem, find_image
+
+REPOSITORY = "pytest-nasde-task"
+
+_NEEDS_BUILDKIT = re.compile(
+    r"^\s*(#\s*syntax\s*=|RUN\s+--|(COPY|ADD)\s+.*--(chmod|link)|(RUN|COPY)\s+<<)", re.M | re.I
+)
+_NETWORK_TROUBLE = re.compile(r"toomanyrequests|TLS handshake timeout|connection reset|503 Service|502 Bad", re.I)
+
+_INSTALL_GIT = """
+command -v git >/dev/null && exit
+tools='git curl wget ca-certificates'
+if command -v apt-get >/dev/null; then
+  apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y $tools && rm -rf /var/lib/apt/lists/*
+elif command -v apk >/dev/null; then
+  apk add --no-cache $tools
+fi || echo 'git could not be installed; going on without it'
+"""
+
+_TRUST_REPOSITORY = "! command -v git >/dev/null || git config --system --add safe.directory '*'"
+
+# A hand-written Dockerfile may have cloned the whole history, or left .git out.
+_ONE_COMMIT = f"""
+set -e
+[ "$PWD" != / ] || exit 0
+if ! command -v git >/dev/null; then rm -rf .git; exit; fi
+{_TRUST_REPOSITORY}
+cd "$(git rev-parse --show-toplevel 2>/dev/null || pwd)"
+[ "$(git log --all --format=%ae 2>/dev/null)" != nasde@localhost ] || exit 0
+git ls-files -z --recurse-submodules >/.tracked 2>/dev/null || true
+find . -name .git -type f -exec rm {{}} +
+rm -rf .git
+git init -q . && git symbolic-ref HEAD refs/heads/main
+git config user.name nasde && git config user.email nasde@localhost
+git add -A && git update-index -z --add --remove --stdin </.tracked && rm /.tracked
+git -c gc.auto=0 commit -q --no-verify --allow-empty -m 'Initial commit'
+chown -R "$(stat -c %u:%g .)" .git
+"""
+
+
+def task_image(request: SandboxRequest) -> dict[str, Any]:
+    """What the engine knows about the task's image, which is pulled or built first if need be."""
+    prebuilt = request.task.config.environment.docker_image
+    name = prebuilt or f"{REPOSITORY}:{image_key(request.task, request.source, request.run)}"
+
+    def provide() -> None:
+        with machine_lock("image", name):
+            if prebuilt:
+                _pulled(prebuilt, request)
+            elif not find_image(name):
+                _build(name, request)
+
+    if image := find_image(name):
+        return image
+    request.report("pulling the image" if prebuilt else "building the image")
+    request.run.once(f"image {name}", provide)
+    if image := find_image(name):
+        return image
+    raise InfrastructureError(Fault.BUILD, f"the image {name} was made, but the engine does not have it")
+
+
+def _pulled(name: str, request: SandboxRequest) -> dict[str, Any]:
+    if not find_image(name):
+        _docker(f"pulling {name}", request, "pull", "--quiet", name)
+    return find_image(name) or {}
+
+
+def _build(tag: str, request: SandboxRequest) -> None:
+    task, source = request.task, request.source
+    with tempfile.TemporaryDirectory(prefix=f"nasde-{request.run.id}-") as scratch:
+        context = Path(scratch, "context")
+        (context / "source").mkdir(parents=True)
+        if task.dockerfile is None:
+            if source:
+                source.write_to(context / "source")
+            _build_from(_generated_dockerfile(request), context, tag, request)
+        elif source is None:
+            _build_from(read_text(task.dockerfile), task.dockerfile.parent, tag, request)
+        else:
+            written, own_context = f"{tag}-as-written", task.dockerfile.parent
+            if not source.is_remote:
+                own_context = Path(scratch, "source")
+                source.write_to(own_context)
+            # Such a Dockerfile clones for itself, and the layer cache would keep a commit that the branch has left.
+            options = ["--no-cache"] if source.is_remote else []
+            _build_from(read_text(task.dockerfile), own_context, written, request, *options)
+            _build_from(_one_commit_dockerfile(written, request), context, tag, request)
+
+
+def _generated_dockerfile(request: SandboxRequest) -> str:
+    task = request.task
+    image_user = _pulled(task.base_image, request).get("Config", {}).get("User")
+    lines = [f"FROM {task.base_image}", "USER 0", _run(_INSTALL_GIT), _run(_TRUST_REPOSITORY)]
+    lines += [f"WORKDIR {json.dumps(task.config.environment.workdir or '/app', ensure_ascii=False)}", "COPY source/ ./"]
+    lines += map(_run, task.build_commands)
+    if owner := task.config.agent.user or image_user:
+        lines.append(f"RUN {json.dumps(['chown', '-R', owner, '.'])}")
+    return "\n".join([*lines, f"USER {image_user or 0}"])
+
+
+def _one_commit_dockerfile(base: str, request: SandboxRequest) -> str:
+    settings = (find_image(base) or {})["Config"]
+    workdir = request.task.config.environment.workdir or settings.get("WorkingDir") or "/app"
+    lines = [f"FROM {base}", "USER 0", f"WORKDIR {json.dumps(workdir, ensure_ascii=False)}", _run(_ONE_COMMIT)]
+    return "\n".join([*lines, f"USER {settings.get('User') or 0}"])
+
+
+def _run(script: str) -> str:
+    return f"RUN {json.dumps(['/bin/sh', '-c', script], ensure_ascii=False)}"
+
+
+def _build_from(dockerfile: str, context: Path, tag: str, request: SandboxRequest, *options: str) -> None:
+    with tempfile.TemporaryDirectory(prefix=f"nasde-{request.run.id}-") as scratch:
+        path = Path(scratch, "Dockerfile")
+        path.write_text(dockerfile, encoding="utf-8")
+        own_rules = request.task.folder / "environment/Dockerfile.dockerignore"
+        if own_rules.is_file():
+            Path(scratch, own_rules.name).write_bytes(own_rules.read_bytes())
+        # Engines before version 23 do not choose BuildKit by themselves.
+        builder = os.environ.get("DOCKER_BUILDKIT", "1" if _NEEDS_BUILDKIT.search(dockerfile) else "")
+        arguments = ("build", "--force-rm", *options, "--tag", tag, "--file", str(path), str(context))
+        _docker("building the image", request, *arguments, builder=builder)
+
+
+def _docker(activity: str, request: SandboxRequest, *arguments: str, builder: str = "") -> None:
+    timeout = request.task.config.environment.build_timeout_sec
+    try:
+        run_program(["docker", *arguments], fault=Fault.BUILD, timeout=timeout, env={"DOCKER_BUILDKIT": builder})
+    except InfrastructureError as error:
+        kind = (
+            Fault.ENGINE if engine_problem() else Fault.DOWNLOAD if _NETWORK_TROUBLE.search(str(error)) else error.kind
+        )
+        raise InfrastructureError(kind, f"{activity} failed:\n{error}") from None

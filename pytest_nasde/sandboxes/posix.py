@@ -1,0 +1,171 @@
+"""A whole sandbox on top of one ability: opening a shell in it."""
+
+import re
+import tempfile
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from shlex import quote
+
+from pytest_nasde.benchmark.files import File
+from pytest_nasde.errors import Fault, InfrastructureError
+from pytest_nasde.host.programs import join_paths, last_lines
+from pytest_nasde.sandboxes import archives
+from pytest_nasde.sandboxes.base import ROOT, Finished, Layout, Sink, Stop, administer
+from pytest_nasde.sandboxes.listing import MAX_LISTING_BYTES, Changes, Listing, compare, find_script, read_listing
+from pytest_nasde.sandboxes.processes import LIST_PROCESSES, Process, read_processes, started_since
+from pytest_nasde.sandboxes.shell import STDERR, STDOUT, Channel, Shell
+
+KILLED = 137
+# For our own commands, which end at once unless the engine hangs.
+_PATIENCE_SEC = 900
+
+_PROBE = """
+for tool in find tar xargs head; do command -v $tool >/dev/null || { echo "the image has no $tool" >&2; exit 1; }; done
+if find /dev/null -printf '' 2>/dev/null; then echo gnu; date +%s.%N
+elif stat -c %s / >/dev/null 2>&1; then echo busybox; date +%s
+else echo bsd; date +%s; fi
+"""
+
+
+class ShellSandbox(ABC):
+    """A subclass supplies `open_shell` and `destroy`, and calls `begin` once the sandbox is up."""
+
+    def __init__(self, layout: Layout, start_key: str) -> None:
+        self.layout = layout
+        self.start_key = start_key
+        self._shells: list[Shell] = []
+        self._reusable: dict[str, Shell] = {}
+        self._flavour = self._begun_at = ""
+
+    @abstractmethod
+    def open_shell(self, user: str) -> Channel: ...
+
+    @abstractmethod
+    def destroy(self) -> None: ...
+
+    def begin(self) -> None:
+        layout = self.layout
+        logs = " ".join(quote(f"{layout.logs}/{name}") for name in ("agent", "verifier", "artifacts"))
+        make = f"mkdir -p {quote(layout.workdir)} {quote(layout.private)} {logs} && chmod 777 {logs} || exit"
+        self._flavour, self._begun_at = administer(self, make + _PROBE).decode().split()[-2:]
+
+    def exec(
+        self,
+        command: str,
+        *,
+        user: str | None = None,
+        cwd: str | None = None,
+        env: Mapping[str, str] | None = None,
+        stdin: bytes = b"",
+        timeout: float | None = None,
+        stdout: Sink | None = None,
+        stderr: Sink | None = None,
+    ) -> Finished:
+        before = self.processes()[0] if timeout else None
+        kept = {STDOUT: bytearray(), STDERR: bytearray()}
+        sinks = {STDOUT: stdout or kept[STDOUT].extend, STDERR: stderr or kept[STDERR].extend}
+        user = user or self.layout.user
+        user = ROOT if user in {"root", "0:0", "root:root"} else user
+        shell = self._reusable.pop(user, None)
+        if not (shell and shell.is_idle()):
+            shell = Shell(self.open_shell(user))
+            self._shells.append(shell)
+        shell.start(command, cwd or self.layout.workdir, env or {}, stdin)
+        ended, stopped = False, False
+        try:
+            ended = shell.follow(sinks, timeout or _PATIENCE_SEC)
+        except Stop:
+            stopped = True
+        if not shell.begun or (not ended and not stopped and before is None):
+            said = last_lines(bytes(kept[STDOUT] + kept[STDERR]), 3)
+            raise InfrastructureError(Fault.ENGINE, f"the sandbox stopped answering {said}".strip())
+
+        left_running: list[str] = []
+        if ended and shell.exit_code is not None:
+            self._reusable[user] = shell
+            left_running = [] if before is None else self._left_running(before)
+        else:
+            if before is not None:
+                self.kill_since(before)
+                with suppress(Stop):
+                    shell.follow(sinks, 2)
+            shell.close()
+        exit_code = shell.exit_code if ended and shell.exit_code is not None else KILLED
+        return Finished(exit_code, bytes(kept[STDOUT]), bytes(kept[STDERR]), not ended and not stopped, left_running)
+
+    def upload(self, files: Iterable[File], *, user: str | None = ROOT) -> None:
+        if listed := list(files):
+            administer(self, "tar -xmof -", stdin=archives.pack(listed), user=user)
+
+    def download(self, root: str, paths: Sequence[str], *, limit: int) -> Iterator[File]:
+        if not paths:
+            return
+        with tempfile.TemporaryFile() as spool:
+
+            def keep(data: bytes) -> None:
+                spool.write(data)
+                if spool.tell() > limit + 16_384 * (len(paths) + 1):
+                    raise Stop
+
+            env = {"TAR_OPTIONS": "--no-unquote --hard-dereference --no-recursion", "COPYFILE_DISABLE": "1"}
+            names = join_paths([f"./{path}" for path in paths])
+            self.exec("xargs -0 tar -cf -", user=ROOT, cwd=root, env=env, stdin=names, stdout=keep)
+            spool.seek(0)
+            yield from archives.unpack(spool, paths, limit)
+
+    def changes(self, root: str, since: Listing | None = None) -> Changes:
+        output = bytearray()
+
+        def keep(data: bytes) -> None:
+            output.extend(data)
+            if len(output) > MAX_LISTING_BYTES:
+                raise InfrastructureError(Fault.SETUP, f"{root} holds too many files to list (about a million)")
+
+        touched_after = self._begun_at if since else None
+        done = self.exec(find_script(root, self._flavour, touched_after), user=ROOT, cwd="/", stdout=keep)
+        # Exit code 1 only says that a file vanished during the walk, or could not be read.
+        if done.exit_code > 1:
+            raise InfrastructureError(Fault.ENGINE, f"listing {root} failed: {last_lines(done.stderr, 3)}")
+        return compare(read_listing(bytes(output), self._flavour, touched_after), since)
+
+    def reach(self, url: str) -> str:
+        return url
+
+    def memory_kills(self) -> int:
+        script = "cat /sys/fs/cgroup/memory.events /sys/fs/cgroup/memory/memory.oom_control"
+        found = re.search(rb"^oom_kill (\d+)", self.exec(script, user=ROOT, cwd="/").stdout, re.MULTILINE)
+        return int(found[1]) if found else 0
+
+    def close(self) -> None:
+        try:
+            self.destroy()
+        finally:
+            for shell in self._shells:
+                shell.close()
+
+    def processes(self) -> tuple[dict[int, Process], int | None]:
+        """Every process in the sandbox, and the shell that listed them."""
+        listed = read_processes(self.exec(LIST_PROCESSES, user=ROOT, cwd="/").stdout)
+        return listed, self._reusable[ROOT].pid if ROOT in self._reusable else None
+
+    def kill_since(self, before: Collection[int]) -> None:
+        for _ in range(100):
+            if not (pids := " ".join(map(str, self._started_since(before)))):
+                return
+            # Stopped first, so that none gets to act on another's death.
+            self.exec(f"kill -STOP {pids}; kill -KILL {pids}", user=ROOT, cwd="/")
+        raise InfrastructureError(Fault.AGENT, "processes in the sandbox could not be stopped")
+
+    def _left_running(self, before: Collection[int]) -> list[str]:
+        if self._started_since(before):
+            # Helpers that are about to exit, such as a CLI's servers, do not count.
+            time.sleep(0.2)
+            names = [process.name for process in self._started_since(before).values()]
+            return sorted(set(names) - {"cat", "sh"}) or names[:1]
+        return []
+
+    def _started_since(self, before: Collection[int]) -> dict[int, Process]:
+        now, observer = self.processes()
+        return started_since(now, before, {shell.pid for shell in self._shells if shell.pid}, observer)

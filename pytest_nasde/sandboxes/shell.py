@@ -1,0 +1,148 @@
+"""Runs commands one after another through a single `sh` inside a sandbox.
+
+Entering a container costs far more than most of our commands do, so a shell is kept and reused. Each command's output
+passes through pipes of its own: a server that it leaves behind can go on writing to them, and its shell is then simply
+never idle again. Variables travel on the shell's input, never on a command line.
+"""
+
+import queue
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from shlex import quote
+
+from pytest_nasde.sandboxes.base import Sink
+
+STDOUT, STDERR = 1, 2
+
+_PREAMBLE = b"nasde_shell=$(command -v bash || command -v sh)\n"
+_SCRIPT = (
+    "{{ {{ printf '{mark}begin %s\\n' $$; {feed} | {{ ( {prepare}exec \"$nasde_shell\" -c {command} ) 3>&-; "
+    "printf '{mark}end %s\\n' $?; printf '{mark}end\\n' >&2; {drain}; }}; }} 2>&1 1>&3 | cat >&2; }} 3>&1 | cat; "
+    "printf '{mark}idle\\n'\n"
+)
+
+
+@dataclass(frozen=True)
+class Channel:
+    """The input and output of a running `sh`."""
+
+    write: Callable[[bytes], object]
+    outputs: Sequence[Iterator[tuple[int, bytes]]]
+    """Each yields (STDOUT or STDERR, bytes), blocks while there is nothing, and ends when the shell does."""
+    close: Callable[[], object]
+
+
+class Shell:
+    def __init__(self, channel: Channel) -> None:
+        self.pid: int | None = None
+        self.begun = False
+        self.exit_code: int | None = None
+        self._channel = channel
+        self._nonce = secrets.token_hex(12)
+        self._events: queue.Queue[tuple[int, bytes, bool]] = queue.Queue(maxsize=32)
+        self._listening: set[int] = set()
+        self._open: set[int] = set()
+        self._idle = threading.Event()
+        self._gone = False
+        self._stdin = b""
+        self._preamble = _PREAMBLE
+        for output in channel.outputs:
+            threading.Thread(target=self._read, args=(output,), daemon=True).start()
+
+    def is_idle(self) -> bool:
+        """Waits a moment the first time: the pipes close just after the command's end is reported."""
+        return not self._open and self._idle.wait(0.25) and not self._gone
+
+    def start(self, command: str, cwd: str, env: Mapping[str, str], stdin: bytes) -> None:
+        exports = "".join(f"export {quote(f'{name}={value}')}; " for name, value in env.items())
+        script = _SCRIPT.format(
+            mark=f"\\036{self._nonce}",
+            feed=f"head -c {len(stdin)}" if stdin else ":",
+            prepare=f"cd {quote(cwd)} || exit 126; {exports}",
+            command=quote(command),
+            drain="cat >/dev/null" if stdin else ":",
+        )
+        self.begun, self.exit_code, self._stdin = False, None, stdin
+        self._open, self._listening = {STDOUT, STDERR}, {STDOUT, STDERR}
+        self._idle.clear()
+        self._send(self._preamble + script.encode(errors="surrogateescape"))
+        self._preamble = b""
+
+    def follow(self, sinks: Mapping[int, Sink], timeout: float | None) -> bool:
+        """Feeds the sinks until the command ends (True) or the time is up (False)."""
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        while self._open:
+            if (left := deadline - time.monotonic()) <= 0:
+                return False
+            try:
+                stream, data, is_mark = self._events.get(timeout=min(left, 0.2))
+            except queue.Empty:
+                if self._gone or self._idle.is_set():
+                    self._abandon()
+                continue
+            if not is_mark:
+                sinks[stream](data)
+            elif data.startswith(b"begin"):
+                self.begun, self.pid = True, int(data[6:])
+                # Only now has the shell stopped reading its own script from the same input.
+                if self._stdin:
+                    threading.Thread(target=self._send, args=(self._stdin,), daemon=True).start()
+            else:
+                self._open.discard(stream)
+                self.exit_code = int(data[4:]) if stream == STDOUT else self.exit_code
+        return True
+
+    def close(self) -> None:
+        self._abandon()
+        with suppress(OSError):
+            self._channel.close()
+
+    def _abandon(self) -> None:
+        self._gone, self._open, self._listening = True, set(), set()
+
+    def _send(self, data: bytes) -> None:
+        try:
+            self._channel.write(data)
+        except (OSError, ValueError):
+            self._gone = True
+
+    def _read(self, output: Iterator[tuple[int, bytes]]) -> None:
+        mark = b"\x1e" + self._nonce.encode()
+        held = {STDOUT: b"", STDERR: b""}
+        with suppress(Exception):
+            for stream, chunk in output:
+                pieces, held[stream] = split_marks(held[stream] + chunk, mark)
+                for data, is_mark in pieces:
+                    if is_mark and data == b"idle":
+                        self._idle.set()
+                    else:
+                        self._deliver(stream, data, is_mark)
+        self._gone = True
+        self._idle.set()
+
+    def _deliver(self, stream: int, data: bytes, is_mark: bool) -> None:
+        while stream in self._listening:
+            is_end = is_mark and data.startswith(b"end")
+            listening = self._listening
+            with suppress(queue.Full):
+                self._events.put((stream, data, is_mark), timeout=0.2)
+                if is_end:
+                    listening.discard(stream)
+                return
+
+
+def split_marks(data: bytes, mark: bytes) -> tuple[list[tuple[bytes, bool]], bytes]:
+    """Output and marked lines in their order, and the rest, which may be the start of a marked line."""
+    pieces = []
+    while (start := data.find(mark)) >= 0 and (end := data.find(b"\n", start)) >= 0:
+        pieces += [(data[:start], False), (data[start + len(mark) : end], True)]
+        data = data[end + 1 :]
+    if start < 0:
+        start = data.rfind(mark[:1], -len(mark))
+        start = start if start >= 0 and mark.startswith(data[start:]) else len(data)
+    pieces.append((data[:start], False))
+    return [piece for piece in pieces if piece[0]], data[start:]
