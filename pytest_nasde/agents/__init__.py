@@ -1,0 +1,1 @@
+"""The agents. Each adapter holds only what differs between them."""

@@ -1,0 +1,79 @@
+"""Reads the JSON lines that agent CLIs print and save."""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from shlex import quote
+from typing import Any
+
+from pytest_nasde.errors import Fault, InfrastructureError
+from pytest_nasde.sandboxes.base import ROOT, Sandbox
+
+MAX_LINE_BYTES = 10_000_000
+MAX_TEXT_CHARS = 100_000
+MAX_TRAJECTORY_CHARS = 20_000_000
+
+Event = dict[str, Any]
+
+
+class JsonLines:
+    """A sink that hands each line's object to `handle`. It passes over what is cut, too long or of another shape."""
+
+    def __init__(self, handle: Callable[[Event], object]) -> None:
+        self._handle = handle
+        self._line = bytearray()
+
+    def __call__(self, data: bytes) -> None:
+        *ended, rest = data.split(b"\n")
+        for part in ended:
+            self._extend(part)
+            self.flush()
+        self._extend(rest)
+
+    def flush(self) -> None:
+        line, self._line = self._line, bytearray()
+        if line.startswith(b"{") and len(line) <= MAX_LINE_BYTES:
+            with suppress(ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError):
+                self._handle(json.loads(line.decode(errors="replace"), parse_constant=str))
+
+    def _extend(self, part: bytes) -> None:
+        if len(self._line) <= MAX_LINE_BYTES:
+            self._line += part
+
+
+class TextBudget:
+    """Keeps a trajectory small, however much the agent's tools print."""
+
+    def __init__(self) -> None:
+        self._left = MAX_TRAJECTORY_CHARS
+
+    def __call__(self, text: str) -> str:
+        if not isinstance(text, str):
+            raise TypeError("not text")
+        limit = MAX_TEXT_CHARS if self._left > 0 else 1000
+        self._left -= min(len(text), limit)
+        if len(text) <= limit:
+            return text
+        # Cut at white space only: half a secret would get past the redactor.
+        head, tail = text[: limit // 2].rsplit(None, 1)[:-1], text[-limit // 2 :].split(None, 1)[1:]
+        kept = sum(map(len, head + tail))
+        return "".join([*head, f"\n[{len(text) - kept:,} characters cut]\n", *tail])
+
+
+def read_saved_events(sandbox: Sandbox, folder: str, pattern: str, handle: Callable[[Event], object]) -> None:
+    """The lines of every file under `folder` whose name matches, one file after the other."""
+    lines = JsonLines(handle)
+    script = f"find {quote(folder)} -type f -name {quote(pattern)} -exec cat {{}} \\; -exec echo \\;"
+    sandbox.exec(script, user=ROOT, cwd="/", stdout=lines)
+    lines.flush()
+
+
+def model_fault(status: int | None, message: str) -> InfrastructureError:
+    """What a failed model request means for the trial. No status is a connection that failed."""
+    if status in {401, 403}:
+        return InfrastructureError(Fault.LOGIN, f"the model refused the login ({status}): {message}")
+    if status == 429:
+        return InfrastructureError(Fault.RATE_LIMIT, f"the model's rate limit was reached (429): {message}")
+    if status is None or status >= 500 or status in {408, 409}:
+        return InfrastructureError(Fault.MODEL, f"the model was unavailable ({status or 'no answer'}): {message}")
+    return InfrastructureError(Fault.AGENT, f"the model refused the request ({status}): {message}")

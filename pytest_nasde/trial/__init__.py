@@ -1,0 +1,1 @@
+"""One trial, from a new sandbox to a stored record."""

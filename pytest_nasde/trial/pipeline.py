@@ -1,0 +1,155 @@
+"""Runs a trial once per job, retries what is transient, and stores the record."""
+
+import errno
+import platform
+import random
+import time
+import traceback
+from datetime import UTC, datetime
+
+from pydantic_core import to_jsonable_python
+
+from pytest_nasde import __version__
+from pytest_nasde.agents.base import Plan
+from pytest_nasde.benchmark.fingerprints import task_fingerprint
+from pytest_nasde.benchmark.sources import pin_source
+from pytest_nasde.benchmark.task import Task
+from pytest_nasde.benchmark.variant import Variant
+from pytest_nasde.errors import ConfigError, Fault, Findings, InfrastructureError
+from pytest_nasde.host.cache import digest
+from pytest_nasde.results.pricing import total_cost
+from pytest_nasde.results.records import AgentRecord, Failure, Fingerprints, ModelCall, Tokens, TrialRecord
+from pytest_nasde.results.store import RESULT, Trial
+from pytest_nasde.trial.attempt import Try
+from pytest_nasde.trial.redaction import Redactor
+from pytest_nasde.trial.spec import TrialSpec, check_pairing, check_task, configuration_fingerprint
+from pytest_nasde.trial.status import Status
+
+
+def run_trial(spec: TrialSpec) -> Trial:
+    """The stored trial. Whoever asks first runs it; any other test or worker gets the same one."""
+    with spec.run.lock(f"trial {spec.folder}"):
+        if (spec.folder / RESULT).exists():
+            return Trial.load(spec.folder)
+        return _Pipeline(spec).run()
+
+
+def new_record(task: Task, variant: Variant, attempt: int) -> TrialRecord:
+    config = variant.config
+    uses_model = config.agent not in {"oracle", "nop"}
+    return TrialRecord(
+        benchmark=task.project.name,
+        task=task.name,
+        variant=variant.name,
+        attempt=attempt,
+        pass_threshold=task.config.nasde.pass_threshold,
+        agent=AgentRecord(
+            name=config.agent,
+            model=config.model if uses_model else None,
+            effort=config.reasoning_effort if uses_model else None,
+        ),
+        started_at=datetime.now(UTC),
+        versions={"pytest-nasde": __version__, "python": platform.python_version()},
+        metadata=to_jsonable_python(task.config.metadata),
+    )
+
+
+def add_up_usage(record: TrialRecord, calls: list[ModelCall]) -> None:
+    record.calls = calls
+    record.tokens = Tokens.total(call.tokens for call in calls) if calls else None
+    record.cost_usd = total_cost(call.cost_usd for call in calls)
+
+
+class _Pipeline:
+    def __init__(self, spec: TrialSpec) -> None:
+        self.spec = spec
+        self.record = new_record(spec.task, spec.variant, spec.attempt)
+        self.redactor = Redactor([])
+        self.discarded_calls: list[ModelCall] = []
+        self.status = Status(spec.run, spec.folder)
+
+    def run(self) -> Trial:
+        began = time.monotonic()
+        try:
+            self.spec.folder.mkdir(parents=True, exist_ok=True)
+            self._try_until_fair(self._plan())
+        except Exception as error:
+            self.record.outcome, self.record.error = "error", self._failure(error)
+        add_up_usage(self.record, self.discarded_calls + self.record.calls)
+        self.record.duration_sec = round(time.monotonic() - began, 3)
+        trial = Trial(self.spec.folder, self._redacted())
+        trial.save()
+        self.status.finish(trial.record.calls)
+        return trial
+
+    def _plan(self) -> Plan:
+        """Repeats preflight's checks, which were skipped for whatever a fixture replaced."""
+        spec, findings = self.spec, Findings()
+        check_task(spec.task, findings)
+        findings.raise_problems()
+        plan = spec.agent.plan(spec.task, spec.variant)
+        from_task = (spec.task.variables(table).from_host for table in ("environment", "verifier"))
+        self.redactor = Redactor(plan.secrets.union(*from_task))
+        findings.problems += check_pairing(spec.task, spec.variant, plan)
+        findings.problems += spec.sandboxes.problems(spec.task, trusted=plan.trusted)
+        findings.raise_problems()
+        return plan
+
+    def _try_until_fair(self, plan: Plan) -> None:
+        spec, defaults = self.spec, self.spec.task.project.config.defaults
+        source = pin_source(spec.task, spec.run)
+        self.record.sandbox, self.record.agent.version = spec.sandboxes.name, plan.version
+        self.record.source_commit = source.commit if source else None
+        self.record.fingerprints = Fingerprints(
+            task=task_fingerprint(spec.task, source, spec.sandboxes.name, spec.run),
+            configuration=configuration_fingerprint(spec.variant, plan),
+        )
+        blank = self.record.model_copy(deep=True)
+        refusal = f"refused {digest(spec.variant.config.agent, sorted(plan.secrets), dict(plan.env))}"
+        while True:
+            if earlier := spec.run.get(refusal):
+                raise InfrastructureError(Fault.LOGIN, f"not started, because in another trial {earlier}")
+            attempt = Try(spec, plan, source, self.record, self.redactor, self._report)
+            try:
+                return attempt.run()
+            except InfrastructureError as error:
+                if error.kind == Fault.LOGIN:
+                    spec.run.put(refusal, self.redactor.text(str(error)))
+                discarded = [*self.record.discarded_tries, self._failure(error)]
+                if not error.retryable or attempt.agent_has_finished or len(discarded) > defaults.retries:
+                    raise
+            self.discarded_calls += self.record.calls
+            self.record = blank.model_copy(update={"discarded_tries": discarded}, deep=True)
+            self._set_aside(len(discarded))
+            self._report(f"waiting to retry after: {discarded[-1].message.splitlines()[0]}")
+            time.sleep(defaults.retry_wait_sec * 4 ** min(len(discarded) - 1, 3) * random.uniform(0.75, 1.25))
+
+    def _set_aside(self, number: int) -> None:
+        files = [path for path in self.spec.folder.iterdir() if path.name != "discarded"]
+        for path in files:
+            target = self.spec.folder / "discarded" / str(number) / path.name
+            target.parent.mkdir(parents=True, exist_ok=True)
+            path.rename(target)
+
+    def _report(self, activity: str) -> None:
+        self.status.update(activity, self.discarded_calls + self.record.calls)
+
+    def _failure(self, error: Exception) -> Failure:
+        kind, message = Fault.CRASH, "".join(traceback.format_exception(error))
+        if getattr(error, "errno", None) in {errno.ENOSPC, errno.EDQUOT} or "No space left on device" in str(error):
+            kind, message = Fault.DISK, f"the disk is full: {error}"
+        elif isinstance(error, InfrastructureError):
+            kind, message = error.kind, str(error)
+        elif isinstance(error, ConfigError):
+            kind, message = Fault.SETUP, str(error)
+        else:
+            message = f"{type(error).__name__}: {error}\n{message}"
+        return Failure(kind=kind.value, message=self.redactor.text(message))
+
+    def _redacted(self) -> TrialRecord:
+        """Only what came out of the sandbox: a task's name must survive being some variable's value."""
+        from_sandbox = {"rewards", "marks", "verifier", "changes", "hidden_files", "restored_files"}
+        data = self.record.model_dump()
+        data |= {key: self.redactor.json(data[key]) for key in from_sandbox}
+        data["agent"]["reply"] = self.redactor.text(self.record.agent.reply)
+        return TrialRecord.model_validate(data)

@@ -1,0 +1,57 @@
+"""Reads the reward that test.sh wrote."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+
+from pytest_nasde.benchmark.files import File
+from pytest_nasde.errors import Fault, InfrastructureError
+
+REWARD_FILES = ("reward.json", "reward.txt")
+MAX_REWARD_BYTES = 100_000
+
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
+
+
+def read_rewards(files: Mapping[str, File]) -> dict[str, float]:
+    """reward.json wins over reward.txt, which may still supply the key `reward`."""
+    if not files:
+        raise InfrastructureError(Fault.REWARD, "test.sh wrote neither reward.txt nor reward.json")
+    rewards = _from_json(files["reward.json"]) if "reward.json" in files else {}
+    if "reward" not in rewards and "reward.txt" in files:
+        text = _text(files["reward.txt"])
+        if not _NUMBER.fullmatch(text) or not math.isfinite(float(text)):
+            raise _unreadable(files["reward.txt"], "one number")
+        rewards["reward"] = float(text)
+    return rewards
+
+
+def deciding_reward(rewards: Mapping[str, float]) -> float:
+    """Without a key named `reward`, every key has to reach the threshold."""
+    return rewards.get("reward", min(rewards.values()))
+
+
+def _from_json(file: File) -> dict[str, float]:
+    try:
+        rewards = json.loads(_text(file), parse_int=float)
+    except (ValueError, RecursionError):
+        rewards = None
+    rewards = {"reward": rewards} if isinstance(rewards, float) else rewards
+    if not (
+        rewards
+        and isinstance(rewards, dict)
+        and all(isinstance(v, float) and math.isfinite(v) for v in rewards.values())
+    ):
+        raise _unreadable(file, "a flat object of numbers")
+    return dict(rewards)
+
+
+def _text(file: File) -> str:
+    if file.is_link:
+        raise InfrastructureError(Fault.REWARD, f"{file.path} is a link, which is never followed")
+    return file.content.decode("utf-8-sig", errors="replace").strip()
+
+
+def _unreadable(file: File, expected: str) -> InfrastructureError:
+    return InfrastructureError(Fault.REWARD, f"{file.path} should hold {expected}, but holds {_text(file)[:200]!r}")

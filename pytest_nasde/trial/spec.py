@@ -1,0 +1,53 @@
+"""Everything that decides a trial, and the checks that it can run."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from pytest_nasde.agents.base import Agent, Plan
+from pytest_nasde.benchmark.files import files_digest
+from pytest_nasde.benchmark.task import Task
+from pytest_nasde.benchmark.variant import Variant
+from pytest_nasde.errors import Findings
+from pytest_nasde.host.cache import digest
+from pytest_nasde.host.run_state import RunState
+from pytest_nasde.sandboxes.base import SandboxFactory
+
+
+@dataclass(frozen=True)
+class TrialSpec:
+    task: Task
+    variant: Variant
+    attempt: int
+    agent: Agent
+    sandboxes: SandboxFactory
+    run: RunState
+    folder: Path
+
+    @property
+    def timeout_sec(self) -> float:
+        return self.variant.timeout_sec or self.task.config.agent.timeout_sec
+
+
+def check_task(task: Task, findings: Findings) -> None:
+    findings.problems += task.unsupported()
+    for table in ("environment", "verifier"):
+        with findings.gathering():
+            task.variables(table)
+    with findings.gathering():
+        _ = task.tests, task.seed_files
+
+
+def check_pairing(task: Task, variant: Variant, plan: Plan) -> list[str]:
+    if plan.needs_model and task.config.environment.network == "no-network":
+        return [
+            f"{task.where}: environment.network_mode: no-network is not supported yet with {variant.config.agent}, "
+            "which has to reach its model"
+        ]
+    return []
+
+
+def configuration_fingerprint(variant: Variant, plan: Plan) -> str:
+    """`[env]` counts as it is written, so the values of `${VAR}` references are no part of it."""
+    settings = variant.config.model_dump(exclude={"tasks", "agent_path", "agent_version"}, exclude_defaults=True)
+    staged = [files_digest(files) for files in (plan.workspace, plan.home, plan.private)]
+    return digest(settings, staged, plan.version, plan.identity, variant.timeout_sec)

@@ -1,0 +1,43 @@
+"""What each trial of a run is doing and has spent, for the controller to see."""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TypedDict
+
+from pytest_nasde.host.run_state import RunState
+from pytest_nasde.results.records import ModelCall
+
+
+class Entry(TypedDict):
+    folder: str
+    activity: str | None
+    """None once the trial has ended."""
+    since: float
+    cost_usd: float
+    calls: list[dict[str, object]]
+
+
+class Status:
+    def __init__(self, run: RunState, folder: Path) -> None:
+        self._run, self._folder, self._since = run, folder, time.time()
+
+    def update(self, activity: str | None, calls: Sequence[ModelCall]) -> None:
+        cost = sum(call.cost_usd or 0 for call in calls)
+        # A running trial's calls are kept, so that its cost is not lost if its worker dies.
+        kept = [call.model_dump() for call in calls] if activity else []
+        entry = Entry(folder=str(self._folder), activity=activity, since=self._since, cost_usd=cost, calls=kept)
+        with suppress(OSError):
+            self._run.put(f"status {self._folder}", entry)
+
+    def finish(self, calls: Sequence[ModelCall]) -> None:
+        self.update(None, calls)
+
+    def calls(self) -> list[ModelCall]:
+        entry = self._run.get(f"status {self._folder}")
+        return [ModelCall.model_validate(call) for call in entry["calls"]] if entry else []
+
+
+def all_statuses(run: RunState) -> list[Entry]:
+    return sorted(run.all("status"), key=lambda entry: entry["since"])
