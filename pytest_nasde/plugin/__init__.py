@@ -1,0 +1,106 @@
+"""The entry point. Every pytest run loads it, so it imports only pytest until it meets a benchmark."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Generator
+from pathlib import Path
+
+import pytest
+
+from pytest_nasde.benchmark import folders
+from pytest_nasde.plugin.fixtures import (
+    RUN,
+    _nasde_case,
+    nasde_agent,
+    nasde_reviewer,
+    nasde_sandbox,
+    nasde_task,
+    nasde_trial,
+    nasde_variant,
+)
+from pytest_nasde.plugin.options import asks_for_trials, pytest_addoption
+
+__all__ = [
+    "_nasde_case",
+    "nasde_agent",
+    "nasde_reviewer",
+    "nasde_sandbox",
+    "nasde_task",
+    "nasde_trial",
+    "nasde_variant",
+    "pytest_addoption",
+]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None]:
+    """pytest imports `test*/conftest.py` under each folder it is given, which in a task is the sandbox's code."""
+    known, start = early_config.known_args_namespace, early_config.invocation_params.dir
+    given = known.file_or_dir or ["."]
+    if (redirected := [_task_file_for(argument, start) for argument in given]) != given:
+        known.file_or_dir = redirected
+    return (yield)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "nasde(task, variant, attempt): the trial that a test belongs to")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_sessionstart(session: pytest.Session) -> None:
+    config = session.config
+    start = config.invocation_params.dir
+    config.args = [_task_file_for(argument, start) for argument in config.args]
+    if hasattr(config, "workerinput"):
+        active = "nasde" in config.workerinput
+    else:
+        paths = (_path_of(argument, start) for argument in config.args)
+        active = asks_for_trials(config) or all(map(folders.enclosing_benchmark, paths))
+    if active:
+        from pytest_nasde.plugin.startup import activate
+
+        activate(session)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> Generator[None, bool | None, bool | None]:
+    verdict = yield
+    if collection_path.suffix == ".py":
+        return verdict
+    run = config.stash.get(RUN, None)
+    if folders.holds_no_tests(collection_path) or (run and run.is_source(collection_path)):
+        return True
+    if collection_path.name == ".nasde" or folders.is_task(collection_path):
+        # Only --ignore leaves a task out: norecursedirs would silently drop one named `build`.
+        ignored = (Path(os.path.abspath(path)) for path in config.getoption("ignore") or [])  # noqa: PTH100
+        globs = config.getoption("ignore_glob") or []
+        return collection_path in ignored or any(map(collection_path.match, globs))
+    return verdict
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collect_directory(path: Path, parent: pytest.Collector) -> pytest.Collector | None:
+    if not folders.is_task(path):
+        return None
+    from pytest_nasde.plugin.collectors import TaskFolder
+
+    return TaskFolder.from_parent(parent, path=path)
+
+
+def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
+    if file_path.name != "task.toml" or RUN not in parent.config.stash or not folders.is_task(file_path.parent):
+        return None
+    from pytest_nasde.plugin.collectors import TaskFile
+
+    return TaskFile.from_parent(parent, path=file_path)
+
+
+def _path_of(argument: str, start: Path) -> Path:
+    return Path(os.path.normpath(start / str(argument).partition("::")[0]))
+
+
+def _task_file_for(argument: str, start: Path) -> str:
+    path = _path_of(argument, start)
+    task = folders.enclosing_task(path)
+    return argument if task is None or path == task / "task.toml" else str(task / "task.toml")

@@ -1,0 +1,130 @@
+"""Which task, variant and attempt each test stands for."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+import pytest
+
+from pytest_nasde.benchmark.documents import suggest
+from pytest_nasde.benchmark.folders import root_of_task
+from pytest_nasde.benchmark.loading import Benchmark, variant_names
+from pytest_nasde.benchmark.task import Task
+from pytest_nasde.benchmark.variant import Variant
+from pytest_nasde.errors import Findings
+from pytest_nasde.plugin import fixtures
+from pytest_nasde.plugin.collectors import TaskFile
+
+CASE = "_nasde_case"
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    task: Task
+    variant: Variant
+    attempt: int
+
+    @property
+    def skip_reason(self) -> str | None:
+        if not self.variant.covers(self.task):
+            return f"outside the tasks of variant {self.variant.name}"
+        if self.variant.config.agent == "oracle" and not self.task.has_solution:
+            return "the task has no solution/solve.sh"
+        return None
+
+
+def parametrize(metafunc: pytest.Metafunc, benchmarks: Iterable[Benchmark], attempts: int, findings: Findings) -> None:
+    test, used = metafunc.definition, set(metafunc.fixturenames)
+    is_trial, own_task = "nasde_trial" in used, isinstance(test.parent, TaskFile)
+    axes = [axis for axis in ("task", "variant") if is_trial or f"nasde_{axis}" in used]
+    axes += ["attempt"] if is_trial else []
+    in_id = [axis for axis in axes if not (axis == "task" and own_task) and not (axis == "attempt" and attempts == 1)]
+    parameters = []
+    for case in _cases(test, list(benchmarks), axes, attempts, findings):
+        names = {"task": case.task.name, "variant": case.variant.name, "attempt": case.attempt}
+        marks = [pytest.mark.nasde(**{axis: names[axis] for axis in axes})]
+        if is_trial and case.skip_reason:
+            marks.append(pytest.mark.skip(reason=case.skip_reason))
+        parameters.append(pytest.param(case, id="-".join(str(names[axis]) for axis in in_id), marks=marks))
+    if parameters:
+        metafunc.parametrize(CASE, parameters, indirect=True)
+
+
+def case_of(item: pytest.Item) -> Case | None:
+    case: Case | None = item.callspec.params.get(CASE) if hasattr(item, "callspec") else None
+    return case
+
+
+def uses(item: pytest.Item, fixture: str) -> bool:
+    return fixture in getattr(item, "fixturenames", ())
+
+
+def is_replaced(item: pytest.Item, fixture: str) -> bool:
+    definitions = _definitions(item).get(fixture)
+    return not definitions or definitions[-1].func.__module__ != fixtures.__name__
+
+
+def arm_suffix(item: pytest.Item) -> str:
+    """If a fixture behind the trial has `params`, each of them is an arm of its own."""
+    behind: set[str] = set()
+    waiting = ["nasde_trial"]
+    while waiting:
+        for definition in _definitions(item).get(waiting.pop(), ()):
+            waiting += set(definition.argnames) - behind
+            behind.update(definition.argnames)
+    spec = item.callspec  # type: ignore[attr-defined]
+    labels = [
+        str(value) if isinstance(value, str | int | float) else f"{name}{spec.indices[name]}"
+        for name, value in sorted(spec.params.items())
+        if name in behind - {CASE}
+    ]
+    return "".join(f"+{label}" for label in labels)
+
+
+def _definitions(item: pytest.Item) -> dict[str, Sequence[Any]]:
+    return item._fixtureinfo.name2fixturedefs  # type: ignore[attr-defined, no-any-return]
+
+
+def _cases(
+    test: pytest.Item, benchmarks: list[Benchmark], axes: list[str], attempts: int, findings: Findings
+) -> Iterator[Case]:
+    if isinstance(test.parent, TaskFile):
+        benchmark = next(b for b in benchmarks if b.project.root == root_of_task(test.path.parent))
+        own = benchmark.tasks.get(test.path.parent.name)
+        tasks = [own] if own else []
+        scopes = [(tasks, list(benchmark.variants.values()))]
+    else:
+        around = [benchmark for benchmark in benchmarks if test.path.is_relative_to(benchmark.project.root)]
+        benchmarks = [max(around, key=lambda benchmark: benchmark.project.root)] if around else benchmarks
+        task_names = _narrowed(test, "task", [name for b in benchmarks for name in b.tasks], findings)
+        known = [name for benchmark in benchmarks for name in variant_names(benchmark.project.root)]
+        wanted = _narrowed(test, "variant", known, findings)
+        scopes = [
+            (
+                [t for t in b.tasks.values() if t.name in task_names],
+                [v for v in b.variants.values() if v.name in wanted],
+            )
+            for b in benchmarks
+        ]
+    for tasks, variants in scopes:
+        # Variants alternate, so that a slow hour at the provider falls on all of them alike.
+        for task, attempt, variant in product(
+            tasks if "task" in axes else tasks[:1],
+            range(1, attempts + 1 if "attempt" in axes else 2),
+            variants if "variant" in axes else variants[:1],
+        ):
+            yield Case(task, variant, attempt)
+
+
+def _narrowed(test: pytest.Item, axis: str, known: list[str], findings: Findings) -> set[str]:
+    """The names that the test's own `nasde` marker allows."""
+    marker = test.get_closest_marker("nasde")
+    named = marker.kwargs.get(axis, known) if marker else known
+    named = [named] if isinstance(named, str) else named
+    findings.problems += [
+        f"{test.nodeid}: the nasde marker names no {axis} {name!r}; {suggest(name, known)}"
+        for name in named
+        if name not in known
+    ]
+    return set(named)

@@ -1,0 +1,50 @@
+"""Makes a test out of each task.toml, and keeps pytest out of the rest of the task."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import pytest
+
+from pytest_nasde.benchmark.folders import root_of_task
+from pytest_nasde.plugin.fixtures import RUN
+
+if TYPE_CHECKING:
+    from pytest_nasde.results.store import Trial
+
+
+class TaskFolder(pytest.Directory):
+    def collect(self) -> Iterable[pytest.Item | pytest.Collector]:
+        yield from self.ihook.pytest_collect_file(file_path=self.path / "task.toml", parent=self)
+
+
+class TaskFile(pytest.Module):
+    """Poses as a module with one test function, so that fixtures, parameters and --lf work as they do anywhere."""
+
+    def collect(self) -> Iterable[pytest.Item | pytest.Collector]:
+        if root_of_task(self.path.parent) not in self.config.stash[RUN].benchmarks:
+            return []
+        self.obj = _MODULE
+        items = self.ihook.pytest_pycollect_makeitem(collector=self, name="trial", obj=trial)
+        items = [item for item in items if "_nasde_case" in _parameters(item)] if isinstance(items, list) else []
+        for item in items:
+            item.reportinfo = lambda item=item: (self.path, 0, f"{self.path.parent.name}[{item.callspec.id}]")
+        return list(items)
+
+
+def trial(nasde_trial: Trial) -> None:
+    if not nasde_trial.passed:
+        from pytest_nasde.reports.junit import explanation
+
+        pytest.fail(explanation(nasde_trial), pytrace=False)
+
+
+def _parameters(item: pytest.Item) -> dict[str, object]:
+    return dict(item.callspec.params) if hasattr(item, "callspec") else {}
+
+
+trial.__test__ = True  # type: ignore[attr-defined]
+_MODULE = types.ModuleType("task")
+_MODULE.trial = trial  # type: ignore[attr-defined]

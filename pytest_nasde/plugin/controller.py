@@ -1,0 +1,135 @@
+"""The one process that speaks for a run: it acts on preflight, schedules, sums up and sweeps."""
+
+from collections.abc import Generator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pytest_nasde.benchmark.documents import shown
+from pytest_nasde.errors import Fault, InfrastructureError
+from pytest_nasde.host.run_state import RunState
+from pytest_nasde.plugin.preflight import FINDINGS_KEY, Outlook
+from pytest_nasde.plugin.progress import Progress
+from pytest_nasde.plugin.run import Run, usage_error
+from pytest_nasde.reports import junit
+from pytest_nasde.reports.terminal import summary_lines
+from pytest_nasde.reports.text import one_line
+from pytest_nasde.results.records import Failure
+from pytest_nasde.results.store import RESULT, Trial
+from pytest_nasde.sandboxes.choice import sweep
+from pytest_nasde.trial.pipeline import add_up_usage, new_record
+from pytest_nasde.trial.status import Status
+
+
+class Controller:
+    def __init__(self, run: Run) -> None:
+        self.run, self.config = run, run.config
+        self._outlook: Outlook | None = None
+        self._progress: Progress | None = None
+        self._trials: dict[Path, list[Trial]] = {}
+        self.config.add_cleanup(lambda: _sweep_quietly(run.state))
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        run = self.run
+        roots, args = [str(root) for root in run.benchmarks], self.config.args
+        node.workerinput["nasde"] = {"roots": roots, "args": args, "state": str(run.state.folder), "job": run.job_name}
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_make_scheduler(self, config: pytest.Config, log: Any) -> Any:
+        from pytest_nasde.plugin.scheduler import TrialScheduling
+
+        def units() -> list[list[str]]:
+            return [trial["tests"] for trial in self._outlook["trials"].values()] if self._outlook else []
+
+        return TrialScheduling(config, log, units) if config.option.dist == "load" else None
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_node_collection_finished(self) -> None:
+        self._act_on_preflight()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self) -> Generator[None, object, object]:
+        self._act_on_preflight()
+        try:
+            return (yield)
+        except KeyboardInterrupt as interrupt:
+            # xdist ends a run under -x with a subclass, after the running trials have finished.
+            if type(interrupt) is KeyboardInterrupt:
+                self._interrupt_workers()
+            raise
+        finally:
+            if self._progress:
+                self._progress.stop()
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_handlecrashitem(self, crashitem: str, report: pytest.TestReport) -> None:
+        """A trial whose worker died is stored as an error, so that it is neither lost nor paid for again."""
+        planned = self._outlook["trials"] if self._outlook else {}
+        folder = next((Path(folder) for folder, trial in planned.items() if crashitem in trial["tests"]), None)
+        if folder is None or (folder / RESULT).exists():
+            return
+        about = planned[str(folder)]
+        benchmark, status = self.run.benchmarks[Path(about["root"])], Status(self.run.state, folder)
+        record = new_record(benchmark.tasks[about["task"]], benchmark.variants[about["variant"]], about["attempt"])
+        record.error = Failure(kind=Fault.CRASH.value, message="the pytest worker died while it ran this trial")
+        add_up_usage(record, status.calls())
+        trial = Trial(folder, record)
+        trial.save()
+        status.finish(record.calls)
+        report.when, report.longrepr = "setup", junit.explanation(trial)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if not self._outlook or self._outlook["stands_down"] or self.config.option.collectonly:
+            return
+        jobs = map(self.run.job, self.run.benchmarks)
+        self._trials = {job.folder: trials for job in jobs if (trials := job.trials())}
+        skipped_all = self._outlook["selected_trials"] and not self._outlook["trials"]
+        if skipped_all and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if self._outlook and self._outlook["stands_down"] and self._outlook["selected_trials"]:
+            terminalreporter.write_line("nasde: no trials ran beside these ordinary tests; ask with --nasde-variant")
+        for job, trials in self._trials.items():
+            terminalreporter.write_sep("=", one_line(f"nasde: {trials[0].record.benchmark}"))
+            for line in summary_lines([trial.record for trial in trials]):
+                terminalreporter.write_line(line)
+            terminalreporter.write_line(one_line(f"results: {shown(job)}"))
+
+    def _act_on_preflight(self) -> None:
+        answer = None if self._outlook else self.run.state.get(FINDINGS_KEY)
+        if answer is None:
+            return
+        outlook: Outlook = answer["value"]
+        self._outlook = outlook
+        if terminal := self.config.pluginmanager.get_plugin("terminalreporter"):
+            for warning in dict.fromkeys(outlook["warnings"]):
+                terminal.write_line(one_line(f"nasde: warning: {warning}"), yellow=True)
+            for line in outlook["header"] if not outlook["problems"] else []:
+                terminal.write_line(one_line(f"nasde: {line}"))
+        if outlook["problems"]:
+            raise usage_error(outlook["problems"])
+        if outlook["trials"] and not self.config.option.collectonly:
+            for dead in RunState.dead_runs():
+                _sweep_quietly(dead)
+            if terminal and (interval := float(self.config.getini("nasde_progress_sec"))) > 0:
+                self._progress = Progress(self.run.state, len(outlook["trials"]), interval)
+
+    def _interrupt_workers(self) -> None:
+        """A signal that reached only the controller would leave the agents running until xdist loses patience."""
+        import psutil
+
+        workers = set(self.run.state.all("worker"))
+        for child in psutil.Process().children():
+            with suppress(psutil.Error):
+                if child.pid in workers:
+                    child.terminate()
+
+
+def _sweep_quietly(run: RunState) -> None:
+    with suppress(InfrastructureError, OSError):
+        sweep(run)

@@ -1,0 +1,73 @@
+"""The fixtures that make a trial. A conftest.py can replace or wrap any of them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    from pytest_nasde.agents.base import Agent
+    from pytest_nasde.benchmark.task import Task
+    from pytest_nasde.benchmark.variant import Variant
+    from pytest_nasde.plugin.cases import Case
+    from pytest_nasde.plugin.run import Run
+    from pytest_nasde.results.store import Trial
+    from pytest_nasde.sandboxes.base import SandboxFactory
+
+RUN: pytest.StashKey[Run] = pytest.StashKey()
+
+
+@pytest.fixture
+def _nasde_case(request: pytest.FixtureRequest) -> Case:
+    if not hasattr(request, "param"):
+        pytest.skip("no trial was asked for; pass --nasde-variant")
+    case: Case = request.param
+    return case
+
+
+@pytest.fixture
+def nasde_task(_nasde_case: Case) -> Task:
+    """The task, as read from its folder."""
+    return _nasde_case.task
+
+
+@pytest.fixture
+def nasde_variant(_nasde_case: Case) -> Variant:
+    """The variant, with --nasde-model, --nasde-effort and --nasde-timeout applied."""
+    return _nasde_case.variant
+
+
+@pytest.fixture
+def nasde_sandbox(nasde_task: Task, pytestconfig: pytest.Config) -> SandboxFactory:
+    """What starts a sandbox for each try of the trial."""
+    with pytestconfig.stash[RUN].plain_errors():
+        return pytestconfig.stash[RUN].sandbox_for(nasde_task)
+
+
+@pytest.fixture
+def nasde_agent(nasde_variant: Variant, pytestconfig: pytest.Config) -> Agent:
+    """The agent that the variant names."""
+    from pytest_nasde.agents.choice import choose_agent
+
+    with pytestconfig.stash[RUN].plain_errors():
+        return choose_agent(nasde_variant)
+
+
+@pytest.fixture
+def nasde_reviewer() -> None:
+    """What scores the trial's dimensions. There is no built-in reviewer."""
+
+
+@pytest.fixture
+def nasde_trial(
+    request: pytest.FixtureRequest,
+    _nasde_case: Case,
+    nasde_task: Task,
+    nasde_variant: Variant,
+    nasde_sandbox: SandboxFactory,
+    nasde_agent: Agent,
+    nasde_reviewer: None,
+) -> Trial:
+    """The finished trial, shared by every test that asks for it. A trial without a verdict is an error here."""
+    return request.config.stash[RUN].trial(request.node, nasde_task, nasde_variant, nasde_sandbox, nasde_agent)

@@ -1,0 +1,50 @@
+"""The command-line options."""
+
+import argparse
+import math
+
+import pytest
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add = parser.getgroup("nasde", "benchmarks of coding agents").addoption
+    add("--nasde-variant", action="append", default=[], metavar="A[,B]", help="Variants to run. Repeatable.")
+    add("--nasde-all-variants", action="store_true", help="Run every variant in variants/.")
+    add("--nasde-attempts", type=_count, default=1, metavar="N", help="Independent tries per task and variant.")
+    add("--nasde-sandbox", metavar="NAME", help="auto (default), docker, local or module:Class.")
+    add("--nasde-allow-unconfined", action="store_true", help="Let an agent use the local sandbox without bubblewrap.")
+    add("--nasde-model", metavar="MODEL", help="Use this model instead of each variant's.")
+    add("--nasde-effort", metavar="LEVEL", help="Use this reasoning effort instead of each variant's.")
+    add(
+        "--nasde-timeout",
+        type=_amount,
+        metavar="SECONDS",
+        help="Give the agent this long instead of each task's limit.",
+    )
+    add("--nasde-jobs-dir", metavar="DIR", help="Store results here instead of the benchmark's jobs/.")
+    parser.addini("nasde_junit_properties", "Add nasde.* properties to reports.", type="bool", default=True)
+    parser.addini("nasde_progress_sec", "Seconds between reports on running trials; 0 for none.", default="30")
+
+
+def asks_for_trials(config: pytest.Config) -> bool:
+    return bool(config.option.nasde_variant or config.option.nasde_all_variants)
+
+
+def named_variants(config: pytest.Config) -> list[str]:
+    names = (name.strip() for value in config.option.nasde_variant for name in value.split(","))
+    return list(dict.fromkeys(filter(None, names)))
+
+
+def _count(text: str) -> int:
+    if not text.strip().isdecimal() or not 1 <= int(text) <= 10_000:
+        raise argparse.ArgumentTypeError(f"should be a whole number from 1 to 10,000, not {text!r}")
+    return int(text)
+
+
+def _amount(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"should be a number above 0, not {text!r}")

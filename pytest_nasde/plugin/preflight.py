@@ -1,0 +1,139 @@
+"""The second step of preflight: whether the selected trials can run. Nothing has been built or paid for yet."""
+
+import shutil
+from collections import Counter
+from pathlib import Path
+from typing import TypedDict
+
+import pytest
+
+from pytest_nasde.agents.choice import choose_agent
+from pytest_nasde.benchmark.documents import shown
+from pytest_nasde.benchmark.sources import pin_source
+from pytest_nasde.errors import Findings
+from pytest_nasde.plugin import cases
+from pytest_nasde.plugin.cases import Case
+from pytest_nasde.plugin.run import Run
+from pytest_nasde.reports.text import counted
+from pytest_nasde.trial.spec import check_pairing, check_task
+
+FINDINGS_KEY = "preflight"
+
+
+class PlannedTrial(TypedDict):
+    root: str
+    task: str
+    variant: str
+    attempt: int
+    tests: list[str]
+
+
+class Outlook(TypedDict):
+    """What the first process to finish collecting found. The controller acts on it."""
+
+    stands_down: bool
+    selected_trials: bool
+    """Whether there were any, before they were skipped or deselected for lack of a variant option."""
+    problems: list[str]
+    warnings: list[str]
+    header: list[str]
+    trials: dict[str, PlannedTrial]
+
+
+class Preflight:
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self._sandboxes: dict[Path, str] = {}
+        self._checked_tasks: set[Path] = set()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self.run.state.once(FINDINGS_KEY, lambda: self._look_ahead(session.items))
+
+    def _look_ahead(self, items: list[pytest.Item]) -> Outlook:
+        run, findings = self.run, self.run.findings
+        if run.stands_down:
+            return Outlook(
+                stands_down=True, selected_trials=run.withheld, problems=[], warnings=[], header=[], trials={}
+            )
+        trials: dict[str, PlannedTrial] = {}
+        pairs: dict[tuple[Path, str], tuple[pytest.Item, Case]] = {}
+        for item in items:
+            if (folder := run.trial_folder(item)) and (case := cases.case_of(item)):
+                root, task, variant = str(case.task.project.root), case.task.name, case.variant.name
+                planned = PlannedTrial(root=root, task=task, variant=variant, attempt=case.attempt, tests=[])
+                trials.setdefault(str(folder), planned)["tests"].append(item.nodeid)
+                pairs.setdefault((case.task.folder, variant), (item, case))
+        findings.problems += _out_of_scope(items) if not trials else []
+        if trials and not findings.problems and not run.config.option.collectonly:
+            self._check_machine(pairs, findings)
+        header = self._header(trials, [case for _, case in pairs.values()])
+        selected = any(cases.uses(item, "nasde_trial") for item in items)
+        return Outlook(
+            stands_down=False,
+            selected_trials=selected,
+            problems=findings.problems,
+            warnings=findings.warnings,
+            header=header,
+            trials=trials,
+        )
+
+    def _check_machine(self, pairs: dict[tuple[Path, str], tuple[pytest.Item, Case]], findings: Findings) -> None:
+        if not shutil.which("git"):
+            findings.problems.append("git is not on PATH; install it, as patches are made with it")
+            return
+        jobs = [self.run.job(root) for root in {case.task.project.root for _, case in pairs.values()}]
+        self.run.state.put("jobs", [str(job.folder.parent.resolve()) for job in jobs])
+        for item, case in pairs.values():
+            self._check_trial(item, case, findings)
+        for job in jobs if not findings.problems else []:
+            try:
+                job.create()
+            except OSError as error:
+                findings.problems.append(
+                    f"{shown(job.folder.parent)}: {error.strerror}; choose another --nasde-jobs-dir"
+                )
+
+    def _check_trial(self, item: pytest.Item, case: Case, findings: Findings) -> None:
+        task, variant = case.task, case.variant
+        if cases.is_replaced(item, "nasde_trial") and not cases.uses(item, "nasde_agent"):
+            return
+        own_task = not cases.is_replaced(item, "nasde_task")
+        if own_task and task.folder not in self._checked_tasks:
+            self._checked_tasks.add(task.folder)
+            check_task(task, findings)
+            with findings.gathering():
+                pin_source(task, self.run.state)
+        trusted = True
+        if not (cases.is_replaced(item, "nasde_variant") or cases.is_replaced(item, "nasde_agent")):
+            findings.problems += variant.unsupported()
+            trusted = variant.config.agent in {"oracle", "nop"}
+            with findings.gathering():
+                plan = choose_agent(variant).plan(task, variant)
+                trusted = plan.trusted
+                findings.problems += check_pairing(task, variant, plan) if own_task else []
+        if not cases.is_replaced(item, "nasde_sandbox") and own_task:
+            with findings.gathering():
+                sandboxes = self.run.sandbox_for(task)
+                self._sandboxes[task.folder] = sandboxes.name
+                findings.problems += sandboxes.problems(task, trusted=trusted)
+
+    def _header(self, trials: dict[str, PlannedTrial], selected: list[Case]) -> list[str]:
+        if not trials:
+            return []
+        tasks = counted(len({case.task.folder for case in selected}), "task")
+        variants = ", ".join(dict.fromkeys(case.variant.name for case in selected))
+        sandboxes = Counter(self._sandboxes.values())
+        where = f"; sandbox: {', '.join(sandboxes)}" if sandboxes else ""
+        return [f"{counted(len(trials), 'trial')} of {tasks}; variants: {variants}{where}"]
+
+
+def _out_of_scope(items: list[pytest.Item]) -> list[str]:
+    selected = [case for item in items if cases.uses(item, "nasde_trial") and (case := cases.case_of(item))]
+    if not selected or any(case.variant.covers(case.task) for case in selected):
+        return []
+    named = ", ".join(dict.fromkeys(case.task.name for case in selected))
+    return [
+        f"{case.variant.where}: tasks: covers only {', '.join(case.variant.config.tasks)}, and you selected {named}"
+        for case in selected
+    ]

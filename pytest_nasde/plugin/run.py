@@ -1,0 +1,128 @@
+"""A run, as each process that collects or runs its tests sees it."""
+
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import pytest
+
+from pytest_nasde.agents.base import Agent
+from pytest_nasde.benchmark.folders import jobs_folder
+from pytest_nasde.benchmark.loading import Benchmark
+from pytest_nasde.benchmark.task import Task
+from pytest_nasde.benchmark.variant import Variant
+from pytest_nasde.errors import ConfigError, Findings, InfrastructureError
+from pytest_nasde.host.cache import digest
+from pytest_nasde.host.run_state import RunState
+from pytest_nasde.plugin import cases
+from pytest_nasde.plugin.collectors import TaskFile
+from pytest_nasde.plugin.options import asks_for_trials
+from pytest_nasde.reports import junit
+from pytest_nasde.reports.text import printable
+from pytest_nasde.results.store import Job, Trial
+from pytest_nasde.sandboxes.base import SandboxFactory
+from pytest_nasde.sandboxes.choice import choose_sandbox
+from pytest_nasde.trial.pipeline import run_trial
+from pytest_nasde.trial.spec import TrialSpec
+
+
+@dataclass(eq=False)
+class Run:
+    config: pytest.Config
+    state: RunState
+    job_name: str
+    benchmarks: dict[Path, Benchmark]
+    findings: Findings
+    has_ordinary_tests: bool = False
+    withheld: bool = False
+
+    @cached_property
+    def is_explicit(self) -> bool:
+        return asks_for_trials(self.config)
+
+    @property
+    def stands_down(self) -> bool:
+        """Nobody asked for trials, and this is someone's usual test run."""
+        return self.has_ordinary_tests and not self.is_explicit
+
+    def job(self, root: Path) -> Job:
+        given = self.config.option.nasde_jobs_dir
+        if not given:
+            return Job(jobs_folder(root) / self.job_name)
+        suffix = f"__{digest(str(root))[:6]}" if len(self.benchmarks) > 1 else ""
+        return Job((self.config.invocation_params.dir / Path(given).expanduser()).resolve() / (self.job_name + suffix))
+
+    def trial_folder(self, item: pytest.Item) -> Path | None:
+        case = cases.case_of(item)
+        if case is None or not cases.uses(item, "nasde_trial") or case.skip_reason:
+            return None
+        arm = case.variant.name + cases.arm_suffix(item)
+        return self.job(case.task.project.root).trial_folder(case.task.name, arm, case.attempt)
+
+    def sandbox_for(self, task: Task) -> SandboxFactory:
+        option = self.config.option
+        return choose_sandbox(option.nasde_sandbox, task, self.state, allow_unconfined=option.nasde_allow_unconfined)
+
+    def is_source(self, path: Path) -> bool:
+        """A starting tree's own tests belong in the sandbox, and may not even import here."""
+        return self.is_explicit and path in self._source_folders
+
+    def trial(self, item: pytest.Item, task: Task, variant: Variant, sandboxes: SandboxFactory, agent: Agent) -> Trial:
+        case, folder = cases.case_of(item), self.trial_folder(item)
+        assert case and folder
+        variant = replace(variant, name=variant.name + cases.arm_suffix(item))
+        with self.plain_errors():
+            trial = run_trial(TrialSpec(task, variant, case.attempt, agent, sandboxes, self.state, folder))
+        if self.config.getini("nasde_junit_properties"):
+            first = self.state.once(f"reporter {folder}", lambda: item.nodeid)
+            added = junit.properties(trial, with_figures=first == item.nodeid)
+            item.user_properties += [entry for entry in added if entry not in item.user_properties]
+        if trial.outcome == "error":
+            pytest.fail(junit.explanation(trial), pytrace=False)
+        return trial
+
+    @contextmanager
+    def plain_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (ConfigError, InfrastructureError, OSError) as error:
+            raise pytest.fail.Exception(printable(str(error)), pytrace=False) from None
+
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        if cases.CASE in metafunc.fixturenames:
+            cases.parametrize(metafunc, self.benchmarks.values(), self.config.option.nasde_attempts, self.findings)
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        # A module that failed to import, or skipped itself, still says what kind of run this is.
+        self.has_ordinary_tests |= not report.passed
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None]:
+        self.has_ordinary_tests |= not all(cases.uses(item, cases.CASE) for item in items)
+        unwanted = [item for item in items if bool(cases.case_of(item)) == self.stands_down and self._is_decided(item)]
+        self.withheld = self.stands_down and bool(unwanted)
+        self.config.hook.pytest_deselected(items=unwanted)
+        # A task's own test goes first, so that the trial is made with the fixtures beside its task.toml.
+        dropped = set(unwanted)
+        items[:] = sorted((i for i in items if i not in dropped), key=lambda i: not isinstance(i.parent, TaskFile))
+        return (yield)
+
+    def _is_decided(self, item: pytest.Item) -> bool:
+        """A test whose marker matches nothing in this run stays, and is skipped with the reason."""
+        return bool(cases.case_of(item)) or not cases.uses(item, cases.CASE)
+
+    @cached_property
+    def _source_folders(self) -> set[Path]:
+        tasks = [task for benchmark in self.benchmarks.values() for task in benchmark.tasks.values()]
+        sources = {(task.folder / path).resolve() for task in tasks if (path := task.config.nasde.source.path)}
+        return {
+            source for source in sources if not any(root.resolve().is_relative_to(source) for root in self.benchmarks)
+        }
+
+
+def usage_error(problems: list[str]) -> pytest.UsageError:
+    listed = list(dict.fromkeys(problems))
+    lines = [f"  - {printable(problem)}".replace("\n", "\n    ") for problem in listed]
+    return pytest.UsageError("\n".join(["nasde: no trial was started, because:", *lines]))

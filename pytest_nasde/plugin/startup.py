@@ -1,0 +1,122 @@
+"""Finds the benchmarks that a run is pointed at and checks their files, before any worker starts."""
+
+import fnmatch
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+
+from pytest_nasde.benchmark import folders
+from pytest_nasde.benchmark.documents import shown, suggest
+from pytest_nasde.benchmark.loading import Benchmark, load_benchmark, variant_names
+from pytest_nasde.benchmark.variant import Overrides
+from pytest_nasde.errors import Findings
+from pytest_nasde.host.run_state import RunState
+from pytest_nasde.plugin.fixtures import RUN
+from pytest_nasde.plugin.options import asks_for_trials, named_variants
+from pytest_nasde.plugin.preflight import Preflight
+from pytest_nasde.plugin.run import Run, usage_error
+from pytest_nasde.results.store import Job
+from pytest_nasde.sandboxes.choice import sandbox_name
+
+
+def activate(session: pytest.Session) -> None:
+    config, findings = session.config, Findings()
+    handed = getattr(config, "workerinput", {}).get("nasde")
+    roots = [Path(root) for root in handed["roots"]] if handed else _find_roots(config)
+    benchmarks = _load(config, roots, findings)
+    if handed:
+        from pytest_nasde.plugin.scheduler import Worker
+
+        config.args = handed["args"]
+        run = Run(config, RunState(Path(handed["state"])), handed["job"], benchmarks, findings)
+        config.pluginmanager.register(Worker(run))
+    else:
+        from pytest_nasde.plugin.controller import Controller
+
+        if findings.problems and asks_for_trials(config):
+            raise usage_error(findings.problems)
+        run = Run(config, RunState.begin(), Job.new_name(), benchmarks, findings)
+        config.pluginmanager.register(Controller(run))
+    config.stash[RUN] = run
+    config.pluginmanager.register(run)
+    config.pluginmanager.register(Preflight(run))
+    _stop_cleanly_on_sigterm(config)
+
+
+def _find_roots(config: pytest.Config) -> list[Path]:
+    start = config.invocation_params.dir
+    paths = [Path(os.path.normpath(start / argument.partition("::")[0])) for argument in config.args]
+    if asks_for_trials(config) and config.args_source == pytest.Config.ArgsSource.TESTPATHS:
+        # `testpaths` lists the ordinary tests, and seldom the benchmark.
+        outside = [root for root in _roots_under(start, config) if not any(map(root.is_relative_to, paths))]
+        config.args += [str(root) for root in outside]
+        paths += outside
+    roots = [root for path in paths if (root := folders.enclosing_benchmark(path))]
+    if asks_for_trials(config):
+        roots += [root for path in paths if path.is_dir() for root in _roots_under(path, config)]
+        roots = roots or list(_roots_under(config.rootpath, config))
+    return list(dict.fromkeys(roots))
+
+
+def _roots_under(top: Path, config: pytest.Config) -> Iterator[Path]:
+    skipped = [*config.getini("norecursedirs"), "__pycache__"]
+    for parent, names, files in os.walk(top):
+        folder = Path(parent)
+        if "task.toml" in files and folders.is_task(folder):
+            yield folders.root_of_task(folder)
+            names.clear()
+        elif "nasde.toml" in files or ".nasde" in names or "tasks" in names:
+            yield from [folder] if folders.is_benchmark(folder) else []
+        names[:] = [
+            name
+            for name in sorted(names)
+            if not any(fnmatch.fnmatch(name, pattern) for pattern in skipped)
+            and not config.hook.pytest_ignore_collect(collection_path=folder / name, config=config)
+        ]
+
+
+def _load(config: pytest.Config, roots: list[Path], findings: Findings) -> dict[Path, Benchmark]:
+    option, named = config.option, named_variants(config)
+    overrides = Overrides(option.nasde_model, option.nasde_effort, option.nasde_timeout)
+    benchmarks = {}
+    for root in roots:
+        wanted = [*named, *(folders.variant_folders(root) if option.nasde_all_variants else [])]
+        chosen = list(dict.fromkeys(wanted)) if asks_for_trials(config) else None
+        benchmarks[root] = load_benchmark(root, chosen, overrides, findings)
+        with findings.gathering():
+            sandbox_name(option.nasde_sandbox, benchmarks[root].project)
+
+    known = list(dict.fromkeys(name for root in roots for name in variant_names(root)))
+    if not roots:
+        where = ", ".join(shown(Path(argument)) for argument in config.args)
+        findings.problems.append(
+            f"no benchmark was found under {where}; a benchmark is a folder with tasks/*/task.toml"
+        )
+    elif unknown := [name for name in named if name not in known]:
+        findings.problems += [f"--nasde-variant: no variant {name!r}; {suggest(name, known)}" for name in unknown]
+    elif not findings.problems and not any(benchmark.variants for benchmark in benchmarks.values()):
+        findings.problems.append(
+            f"no variant was chosen; pass --nasde-variant ({', '.join(known)}), or set [defaults] variant in nasde.toml"
+        )
+    return benchmarks
+
+
+def _stop_cleanly_on_sigterm(config: pytest.Config) -> None:
+    """CI cancels a job with SIGTERM, at which pytest would neither tidy up nor write its JUnit file."""
+    if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+
+        def interrupt(*_: object) -> None:
+            # A worker may get this on top of the terminal's Ctrl-C, while it is already tidying up.
+            if not isinstance(sys.exception(), KeyboardInterrupt):
+                raise KeyboardInterrupt
+
+        def restore() -> None:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+        signal.signal(signal.SIGTERM, interrupt)
+        config.add_cleanup(restore)

@@ -1,0 +1,56 @@
+"""A trial's properties, and the text of its failure."""
+
+from pytest_nasde.benchmark.documents import shown
+from pytest_nasde.reports.text import one_line, printable
+from pytest_nasde.results.store import Trial
+
+_FILES_SHOWN = 20
+
+
+def properties(trial: Trial, *, with_figures: bool) -> list[tuple[str, object]]:
+    """Only one test of a trial carries the figures, so that adding them up over a file counts each trial once."""
+    record, tokens = trial.record, trial.record.tokens
+    values: dict[str, object] = {"task": record.task, "variant": record.variant, "attempt": record.attempt}
+    values |= {"agent": record.agent.name, "model": record.agent.model}
+    if with_figures:
+        values |= {
+            "reward": record.reward,
+            "tokens.input": tokens and tokens.input,
+            "tokens.cached": tokens and tokens.cached,
+            "tokens.output": tokens and tokens.output,
+            "cost_usd": record.cost_usd,
+            "duration_sec": record.duration_sec,
+            "marks": ",".join(record.marks) or None,
+        }
+    values["trial_dir"] = str(trial.folder)
+    return [
+        (f"nasde.{name}", one_line(value) if isinstance(value, str) else value)
+        for name, value in values.items()
+        if value is not None
+    ]
+
+
+def explanation(trial: Trial) -> str:
+    """Why a trial did not pass. The first line stands alone in short summaries."""
+    record, marks = trial.record, trial.record.mark_texts()
+    if record.error:
+        lines = [f"{record.error.kind} error: {record.error.message}"]
+    elif record.reward is None:
+        lines = ["; ".join(marks)]
+        marks = []
+    else:
+        lines = [f"reward {record.reward:g}, and {record.pass_threshold:g} is needed"]
+    lines += [f"Note: {text}" for text in marks]
+    if record.agent.exit_code:
+        lines.append(f"Note: the agent exited {record.agent.exit_code}; its output is under agent/")
+    if record.discarded_tries:
+        lines.append(f"Note: this was try {len(record.discarded_tries) + 1}")
+    if record.verifier.exit_code is not None or record.verifier.output_end:
+        ending = "was stopped" if record.verifier.exit_code is None else f"exited {record.verifier.exit_code}"
+        output = [f"    {line}" for line in record.verifier.output_end.splitlines()]
+        lines += ["", f"test.sh {ending}" + (", ending with:" if output else " and printed nothing"), *output]
+    if "changes" in record.phases_sec:
+        lines += ["", "Files changed:" if record.changes else "No files changed"]
+        lines += [f"    {change.status:9}{one_line(change.path)}" for change in record.changes[:_FILES_SHOWN]]
+        lines += [f"    and {len(record.changes) - _FILES_SHOWN:,} more"] if record.changes[_FILES_SHOWN:] else []
+    return printable("\n".join([*lines, "", f"Trial folder: {shown(trial.folder)}"]))

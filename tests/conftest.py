@@ -1,0 +1,58 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.rig.bench import REPOSITORY, Bench
+from tests.rig.fetch_agents import CACHE
+from tests.rig.model import ScriptedModel
+from tests.rig.parts import require_sandbox
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
+settings.load_profile("seeded")
+
+KEPT_VARIABLES = ("PATH", "LANG", "TMPDIR", "DOCKER_HOST", "DOCKER_CONTEXT", "DOCKER_CERT_PATH", "DOCKER_TLS_VERIFY")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def clean_environment(tmp_path_factory):
+    """No key, login or setting of whoever runs the tests can reach a trial."""
+    docker_config = os.environ.get("DOCKER_CONFIG") or str(Path.home() / ".docker")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in set(os.environ) - {*KEPT_VARIABLES, "PYTEST_CURRENT_TEST"}:
+            patch.delenv(name)
+        patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
+        patch.setenv("DOCKER_CONFIG", docker_config)
+        patch.setenv("NASDE_CACHE_DIR", str(CACHE))
+        patch.setenv("PYTHONPATH", str(REPOSITORY))
+        patch.setenv("COLUMNS", "160")
+        # Halves the start of each pytest that a test runs.
+        patch.setenv("PYTEST_ADDOPTS", "-p no:hypothesispytest -p no:anyio -p no:opik")
+        yield
+
+
+@pytest.fixture
+def bench(tmp_path):
+    """A benchmark on the local sandbox."""
+    require_sandbox("local")
+    return Bench(tmp_path / "bench")
+
+
+@pytest.fixture
+def docker_bench(tmp_path):
+    require_sandbox("docker")
+    return Bench(tmp_path / "bench", "docker")
+
+
+@pytest.fixture(params=["docker", "local"])
+def any_bench(request, tmp_path):
+    """A benchmark on each sandbox in turn."""
+    require_sandbox(request.param)
+    return Bench(tmp_path / "bench", request.param)
+
+
+@pytest.fixture
+def model():
+    with ScriptedModel() as server:
+        yield server

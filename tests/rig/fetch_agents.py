@@ -1,0 +1,31 @@
+"""Downloads the agent CLIs that the tests run, with the product's own installer."""
+
+import os
+import sys
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+from pytest_nasde.agents.claude import DEFAULT_VERSION, claude_folder
+from pytest_nasde.errors import InfrastructureError
+from pytest_nasde.sandboxes.base import Platform
+from pytest_nasde.sandboxes.local import host_platform
+
+CACHE = Path(os.environ.get("NASDE_TEST_CACHE") or user_cache_path("pytest-nasde-tests"))
+
+
+def is_fetched(agent):
+    return any(not path.name.endswith(".unfinished") for path in CACHE.glob(f"agents/{agent}-*"))
+
+
+def main():
+    os.environ["NASDE_CACHE_DIR"] = str(CACHE)
+    for platform in {host_platform(), Platform("linux", host_platform().arch)}:
+        try:
+            claude_folder(DEFAULT_VERSION, platform)
+        except InfrastructureError as error:
+            print(f"The tests of this agent will be skipped: {error}", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main()
