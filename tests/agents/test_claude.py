@@ -1,0 +1,181 @@
+"""The real Claude Code, against the scripted model."""
+
+import json
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from pytest_nasde.agents.claude import DEFAULT_VERSION, claude_folder
+from pytest_nasde.sandboxes.local import host_platform
+from tests.rig.bench import KEY, passes_if
+from tests.rig.model import Call, Fail, Say, Shell, Stall, Usage
+from tests.rig.parts import require_agent
+
+MODEL = "claude-sonnet-4-6"
+
+
+@pytest.fixture
+def claude(bench, model):
+    require_agent("claude")
+    bench.env = {"ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": model.url}
+    bench.task()
+    bench.variant(agent="claude", model=MODEL)
+    model.script(Shell("touch done"), Say("Finished."))
+    return bench
+
+
+def assert_counts_what_was_billed(record, model):
+    kinds = ("input", "cached", "cache_write", "output")
+    assert [getattr(record.tokens, kind) for kind in kinds] == [model.total(kind) for kind in kinds]
+
+
+def test_model_effort_and_trajectory(claude, model):
+    result = claude.run("arm", "--nasde-model=claude-opus-4-7", "--nasde-effort=low")
+    assert result.trial.passed, result
+    assert {request.model for request in model.requests} == {"claude-opus-4-7"}
+    assert model.requests[0].body["output_config"]["effort"] == "low"
+    assert model.requests[0].headers["x-api-key"] == KEY
+    assert (result.record.agent.version, result.record.agent.reply) == (DEFAULT_VERSION, "Finished.")
+    assert result.record.marks == {}
+    prompt, work, reply = result.trial.trajectory["steps"]
+    assert (prompt["message"], reply["message"]) == ("Do it.\n", "Finished.")
+    assert work["tool_calls"][0]["arguments"]["command"] == "touch done"
+    assert work["observation"]["results"][0]["source_call_id"] == work["tool_calls"][0]["tool_call_id"]
+    assert work["metrics"]["completion_tokens"] == 50
+
+
+def test_a_subscription_token_from_dotenv_reaches_the_agent_alone(claude, model):
+    claude.env = {}
+    claude.write({".env": f"CLAUDE_CODE_OAUTH_TOKEN={KEY}\nANTHROPIC_BASE_URL={model.url}\nOPENAI_API_KEY=other-key\n"})
+    claude.task(test=passes_if("[ -e done ] && ! env | grep -i -e anthropic -e claude"))
+    model.script(Shell("env | grep OPENAI || touch done"))
+    result = claude.run()
+    assert result.trial.passed, result
+    assert model.requests[0].headers["authorization"] == f"Bearer {KEY}"
+
+
+def test_a_variants_gateway_token_keeps_the_hosts_key_out(claude, model):
+    claude.env["GATEWAY_TOKEN"] = "token-for-the-gateway"
+    claude.variant(agent="claude", model=MODEL, env={"ANTHROPIC_AUTH_TOKEN": "${GATEWAY_TOKEN}"})
+    assert claude.run().trial.passed
+    assert model.requests[0].headers["authorization"] == "Bearer token-for-the-gateway"
+    assert KEY not in json.dumps(model.requests[0].headers)
+
+
+def test_bedrock_is_billed_at_its_own_price(claude, model):
+    name = "us.anthropic.claude-sonnet-4-5-20250929-v1:0"
+    claude.env |= {"CLAUDE_CODE_USE_BEDROCK": "1", "CLAUDE_CODE_SKIP_BEDROCK_AUTH": "1", "AWS_REGION": "us-east-1"}
+    claude.env["ANTHROPIC_BEDROCK_BASE_URL"] = model.url
+    result = claude.run("arm", f"--nasde-model={name}")
+    assert result.trial.passed, result
+    assert model.requests[0].path.startswith("/model/")
+    assert KEY not in json.dumps(model.requests[0].headers)
+    assert_counts_what_was_billed(result.record, model)
+    assert result.record.cost_usd == pytest.approx(0.00402 * 1.1)
+
+
+def test_vertex(claude, model):
+    claude.env |= {"CLAUDE_CODE_USE_VERTEX": "1", "CLAUDE_CODE_SKIP_VERTEX_AUTH": "1", "CLOUD_ML_REGION": "us-east5"}
+    claude.env |= {"ANTHROPIC_VERTEX_PROJECT_ID": "team", "ANTHROPIC_VERTEX_BASE_URL": f"{model.url}/v1"}
+    result = claude.run()
+    assert result.trial.passed, result
+    assert "/projects/team/locations/us-east5/" in model.requests[0].path
+    assert_counts_what_was_billed(result.record, model)
+
+
+def test_each_request_is_priced_at_its_own_rate(claude, model):
+    """Together the two are over the 200,000 tokens above which this model costs double."""
+    usage = Usage(input=120_000, output=1000)
+    model.script(Shell("touch done", usage=usage), Say("Finished.", usage=usage))
+    assert claude.run("arm", "--nasde-model=claude-sonnet-4-5").record.cost_usd == pytest.approx(2 * (0.36 + 0.015))
+
+
+def test_an_unknown_model_has_no_cost_until_it_is_priced(claude):
+    result = claude.run("arm", "--nasde-model=house-model")
+    assert result.record.cost_usd is None
+    assert "nasde.cost_usd" not in result.cases[0].properties
+    assert "no price is known for house-model" in result.output
+    claude.write({"pricing.toml": {"models": {"house-model": {"input_per_1m": 1, "output_per_1m": 10}}}})
+    assert claude.run("arm", "--nasde-model=house-model").record.cost_usd == pytest.approx(0.003)
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_a_subagents_tokens_count_once(claude, model, background):
+    arguments = {"description": "help", "prompt": "CHILD-TASK", "model": "haiku", "run_in_background": background}
+    model.script(Call("Agent", {**arguments, "subagent_type": "general-purpose"}), Say("Finished."))
+    model.script(Shell("touch done"), Say("Helped."), when="CHILD-TASK")
+    result = claude.run()
+    assert result.trial.passed, result
+    assert_counts_what_was_billed(result.record, model)
+    assert {call.model for call in result.record.calls} == {request.model for request in model.requests}
+    (child,) = result.trial.trajectory["subagent_trajectories"]
+    assert child["steps"][0]["tool_calls"][0]["arguments"]["command"] == "touch done"
+
+
+def test_running_out_of_time_or_turns_is_a_fair_try(claude, model):
+    model.script(Shell("true"), Shell("true"), Stall())
+    result = claude.run("arm", "--nasde-timeout=6")
+    assert (result.record.outcome, list(result.record.marks)) == ("failed", ["timed_out"]), result
+    assert_counts_what_was_billed(result.record, model)
+    claude.variant(agent="claude", model=MODEL, max_turns=1)
+    result = claude.run()
+    assert (result.record.outcome, list(result.record.marks)) == ("failed", ["max_turns"]), result
+
+
+def test_a_try_lost_to_the_model_is_repeated_and_still_costs(claude, model):
+    claude.variant(agent="claude", model=MODEL, env={"CLAUDE_CODE_MAX_RETRIES": 0})
+    model.respond = lambda request: Fail(429) if len(model.requests) == 2 else None
+    result = claude.run()
+    assert result.trial.passed, result
+    assert [failure.kind for failure in result.record.discarded_tries] == ["rate_limit"]
+    assert len(model.billed) == 3
+    assert_counts_what_was_billed(result.record, model)
+    assert (result.trial.folder / "discarded/1/agent/trajectory.json").exists()
+
+
+def test_a_machine_without_npm_plans_the_default_version_and_refuses_another(claude, tmp_path):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/git").symlink_to(shutil.which("git"))
+    claude.env["PATH"] = str(tmp_path / "bin")
+    claude.variant("pinned", agent="claude", model=MODEL, agent_version="2.1.1")
+    claude.variant("floating", agent="claude", model=MODEL, agent_version="latest")
+    result = claude.run("arm,pinned,floating", "--nasde-allow-unconfined")
+    assert result.code == 4
+    assert "variants/pinned/variant.toml: npm is needed" in result.output
+    assert "variants/floating/variant.toml: agent_version: should be one exact release" in result.output
+    assert "variants/arm" not in result.output
+
+
+def test_agent_path_runs_the_users_own_program(claude, tmp_path):
+    claude.env["NASDE_CACHE_DIR"] = str(tmp_path / "cache")
+    real = claude_folder(DEFAULT_VERSION, host_platform())
+    claude.configure(local={"read_only": [str(real)]})
+    claude.write({"wrapper": f'#!/bin/sh\ntouch wrapped\nexec {real}/claude "$@"\n'})
+    claude.variant(agent="claude", model=MODEL, agent_path="../../wrapper")
+    result = claude.run()
+    assert result.trial.changed_files == ["done", "wrapped"], result
+    assert [path.name[:4] for path in (tmp_path / "cache/agents").iterdir()] == ["own-"]
+
+
+def test_the_key_is_in_no_container_setting_or_command_line(docker_bench, model):
+    require_agent("claude")
+    docker_bench.env = {"ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": model.url}
+    marker = os.urandom(8).hex()
+    docker_bench.task(agent={"user": "nobody"}, environment={"env": {"MARKER": marker}})
+    docker_bench.variant(agent="claude", model=MODEL)
+    model.script(Shell("touch done"))
+    seen = []
+
+    def look(request):
+        names = subprocess.check_output(["docker", "ps", "--quiet"], text=True).split()
+        seen.append(subprocess.run(["docker", "inspect", *names], capture_output=True, text=True).stdout)
+        seen.append(subprocess.check_output(["ps", "-eww", "-o", "args"], text=True))
+
+    model.respond = look
+    result = docker_bench.run()
+    assert result.trial.passed, result
+    assert marker in seen[0]
+    assert "--permission-mode" in seen[1]
+    assert KEY not in "".join(seen)
