@@ -17,6 +17,13 @@ from pytest_nasde.errors import ConfigError, Findings
 
 MAX_DOCUMENT_BYTES = 5_000_000
 
+# Other tools' words for keys that must not be passed over: without its ref, a task starts from the fixed code.
+_SYNONYMS = {
+    **dict.fromkeys(("branch", "commit", "rev", "revision", "sha", "tag"), "ref"),
+    **dict.fromkeys(("repo", "repository", "url"), "git"),
+    "cache_read_per_1m": "cached_input_per_1m",
+}
+
 
 def _no_boolean(value: object) -> object:
     if isinstance(value, bool):
@@ -104,6 +111,18 @@ def validate(data: object, model: type[T], where: str, findings: Findings) -> T:
     return table
 
 
+def check_file_names(folder: Path, expected: Iterable[str]) -> None:
+    """A `claude.md` or a `variant.toml.txt` would otherwise be passed over, and trials would run without it."""
+    names = {path.name for path in folder.glob("*")}
+    if problems := [
+        f"{shown(folder / name)}: would not be read; rename it to {meant}"
+        for meant in expected
+        for name in sorted(names)
+        if meant not in names and name.lower().removesuffix(".txt") == meant.lower()
+    ]:
+        raise ConfigError(*problems)
+
+
 def closest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     by_lower = {name.lower(): name for name in known}
     return next((by_lower[name] for name in difflib.get_close_matches(word.lower(), by_lower, 1, cutoff)), None)
@@ -130,6 +149,8 @@ def _hint(text: str, error: Exception) -> str:
         return "; use straight quotes instead of curly ones"
     if odd := re.search("[\u00a0\u200b\u202f\u3000\ufeff]", line):
         return f"; replace the invisible character U+{ord(odd[0]):04X} with a space"
+    if line.startswith("```"):
+        return "; remove the Markdown fence around it"
     if "\\" in line:
         return "; write paths with / and double any other backslash"
     return ""
@@ -170,11 +191,25 @@ def _unknown_keys(data: object, kind: Any, root: type[Table], prefix: str) -> It
 def _meant(key: str, fields: dict[str, Any], root: type[Table], prefix: str) -> str | None:
     """The key that was likely meant: a near miss, a shortened name, or the same key in another table."""
     spelt = key.strip().lower().replace("-", "_")
-    near = closest(spelt, fields, 0.8)
-    near = near or next((name for name in fields if spelt in name.split("_") and len(spelt) > 3), None)
-    if near:
-        return prefix + near
-    return " or ".join(path for path in _key_paths(root) if path.rpartition(".")[2] == spelt) or None
+    near = [name for name in fields if _SYNONYMS.get(spelt) == name or _is_slip(spelt, name)]
+    if meant := closest(spelt, near, 0):
+        return prefix + meant
+    if shortened := [name for name in fields if spelt in name.split("_") and len(spelt) > 3]:
+        return " or ".join(prefix + name for name in shortened)
+    homes = [path for path in _key_paths(root) if path.rpartition(".")[2] == spelt]
+    # A key that several tables share, such as timeout_sec, may well be new in one more.
+    return " or ".join(homes) if len(homes) == 1 or (homes and not prefix) else None
+
+
+def _is_slip(written: str, name: str) -> bool:
+    """A typing slip or another unit. One more word, or a different one, makes a different key."""
+    stem, _, unit = name.rpartition("_")
+    if unit in {"sec", "mb"} and written.rpartition("_")[0] == stem:
+        return True
+    ours, theirs = name.split("_"), written.split("_")
+    meant = "".join(word for word in ours if word not in theirs)
+    typed = "".join(word for word in theirs if word not in ours)
+    return sorted(typed) == sorted(meant) or (abs(len(typed) - len(meant)) <= 2 and bool(closest(typed, [meant], 0.8)))
 
 
 @cache
@@ -184,6 +219,8 @@ def _fields(table: type[Table]) -> dict[str, Any]:
 
 def _key_paths(table: type[Table]) -> Iterator[str]:
     for key, kind in _fields(table).items():
-        yield key
+        # `Any` marks a key that is accepted and never used, so nobody is sent there.
+        if kind is not Any:
+            yield key
         if isinstance(kind, type) and issubclass(kind, Table):
             yield from (f"{key}.{path}" for path in _key_paths(kind))

@@ -7,7 +7,17 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from pytest_nasde.benchmark.documents import Count, NonNegative, PositiveCount, Table, Texts, Word, load
+from pytest_nasde.benchmark.documents import (
+    Count,
+    NonNegative,
+    PositiveCount,
+    Table,
+    Texts,
+    Word,
+    check_file_names,
+    load,
+    shown,
+)
 from pytest_nasde.benchmark.variables import read_dotenv
 from pytest_nasde.errors import Findings
 
@@ -69,6 +79,7 @@ class Price(Table):
     output_per_1m: NonNegative
     cached_input_per_1m: NonNegative | None = None
     cache_write_per_1m: NonNegative | None = None
+    cache_write_1h_per_1m: NonNegative | None = None
     as_of: Any = None
     source: str | None = None
 
@@ -96,9 +107,16 @@ class Project:
 def load_project(root: Path, findings: Findings) -> Project:
     """Problems go to `findings` and defaults stand in, so that the tasks can still be checked."""
     config, prices, dotenv = ProjectFile(), {}, {}
+    with findings.gathering():
+        check_file_names(root, ["nasde.toml", "pricing.toml", ".env"])
     if (root / "nasde.toml").exists():
         with findings.gathering():
             config = load(root / "nasde.toml", ProjectFile, findings)
+    findings.warnings += [
+        f"{shown(root / 'nasde.toml')}: defaults.{key}: ignored; set {instead}"
+        for key, instead in (("model", "model in variant.toml"), ("timeout_sec", "agent.timeout_sec in task.toml"))
+        if key in config.defaults.model_fields_set
+    ]
     for path in (Path.home() / ".nasde/pricing.toml", root / "pricing.toml"):
         if path.exists():
             with findings.gathering():

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from pytest_nasde.benchmark.documents import load, read_text, shown
+from pytest_nasde.benchmark.documents import check_file_names, load, read_text, shown
 from pytest_nasde.benchmark.files import File, read_folder
 from pytest_nasde.benchmark.project import Project
 from pytest_nasde.benchmark.task_file import TaskFile
@@ -13,8 +13,11 @@ from pytest_nasde.benchmark.variables import Expanded, expand
 from pytest_nasde.errors import ConfigError, Findings
 from pytest_nasde.host.ignores import matching
 
-# Published tasks start with a marker that asks to be kept out of training data.
-_CANARY_LINES = re.compile(r"\A(?:[ \t]*(?:#.*canary.*|<!--.*canary.*-->[ \t]*)(?:\n+|\Z))+", re.IGNORECASE)
+# Published tasks start with a marker that asks to be kept out of training data. A heading about canaries is not one.
+_CANARY_LINES = re.compile(
+    r"\A(?:[ \t]*(?:#.*canary.*(?:\bguid\b|\bstring\b|[0-9a-f]{8}-).*|<!--.*canary.*-->[ \t]*)(?:\n+|\Z))+",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,8 @@ class Task:
             "environment.tpu: TPUs are": environment.tpu,
             "environment.skills_dir: skills inside the image are": environment.skills_dir,
             "environment.network_mode: an allowlist is": environment.network == "allowlist",
+            "allowed_hosts: an allowlist is": environment.network != "allowlist"
+            and any(table.allowed_hosts for table in (environment, config.agent, verifier)),
             "network_mode: a different network for one phase is": phase_modes - {environment.network},
             "environment/docker-compose.yaml: compose sidecars are": self._has_compose_file(),
             "trajectory.json: starting from an earlier trajectory is": (self.folder / "trajectory.json").exists(),
@@ -125,6 +130,9 @@ def load_task(folder: Path, project: Project, findings: Findings) -> Task:
     if (folder / "solution/solve.sh").exists():
         with own.gathering():
             _check_script(folder / "solution/solve.sh")
+    for part, name in (("environment", "Dockerfile"), ("solution", "solve.sh")):
+        with own.gathering():
+            check_file_names(folder / part, [name])
     own.raise_problems()
     return Task(folder.name, folder, config, instruction, project)
 

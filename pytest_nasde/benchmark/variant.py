@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from pytest_nasde.benchmark.documents import (
     PositiveCount,
@@ -12,6 +12,7 @@ from pytest_nasde.benchmark.documents import (
     Texts,
     Variables,
     Word,
+    check_file_names,
     read_document,
     read_text,
     shown,
@@ -42,6 +43,14 @@ class VariantFile(Table):
     skill: list[dict[str, Any]] = Field(default_factory=list)
     plugin: list[dict[str, Any]] = Field(default_factory=list)
     mcp_servers: dict[str, Any] = Field(default_factory=dict)
+
+    @field_validator("env")
+    @classmethod
+    def _holds_no_settings(cls, env: dict[str, str]) -> dict[str, str]:
+        """In TOML, a line added at the end of the file lands in the last table."""
+        if strays := [key for key in env if key in cls.model_fields]:
+            raise ValueError(f"{', '.join(strays)} would only set a variable; move it above [env]")
+        return env
 
 
 @dataclass(frozen=True)
@@ -90,8 +99,9 @@ def load_variant(name: str, folder: Path | None, project: Project, overrides: Ov
         if folder and (folder / file_name).exists():
             with own.gathering():
                 instructions[file_name] = read_text(folder / file_name)
-    with own.gathering():
-        _check_file_names(folder)
+    if folder:
+        with own.gathering():
+            check_file_names(folder, ["variant.toml", *INSTRUCTION_FILES])
     with own.gathering():
         config = _read_config(name, folder, findings)
     own.raise_problems()
@@ -112,12 +122,3 @@ def _read_config(name: str, folder: Path | None, findings: Findings) -> VariantF
     elif not path.exists():
         raise ConfigError(f'{shown(path)}: is missing; add it, with agent = "claude" and a model, for example')
     return validate(data, VariantFile, shown(path), findings)
-
-
-def _check_file_names(folder: Path | None) -> None:
-    """A `claude.md` or a `variant.toml.txt` would otherwise be passed over, and the arm would run without it."""
-    names = {path.name for path in folder.iterdir()} if folder else set()
-    for meant in {"variant.toml", *INSTRUCTION_FILES} - names:
-        for name in names:
-            if folder and name.lower().removesuffix(".txt") == meant.lower():
-                raise ConfigError(f"{shown(folder / name)}: would not be read; rename it to {meant}")
