@@ -1,5 +1,6 @@
 """What model calls cost."""
 
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from decimal import Decimal
@@ -9,14 +10,19 @@ from pytest_nasde.results.records import ModelCall, Tokens
 
 # Below every provider's threshold for long prompts.
 _ORDINARY_REQUEST = 100_000
+_RELEASE = re.compile(r"(?:[-@]\d{8}|-\d{4}-\d\d-\d\d)?(?:\[\w+\])?$")
 
 
 def price(call: ModelCall, overrides: Mapping[str, Price]) -> float | None:
-    """None if the model's price is unknown."""
-    names = (call.model, call.model.rpartition("/")[2])
+    """None if the model's price is unknown, or if the counts contradict each other."""
+    if call.tokens.cached + call.tokens.cache_write > call.tokens.input:
+        return None
+    bare = call.model.rpartition("/")[2]
+    # Users write the alias that they asked for, and the API answers with its dated release.
+    names = (call.model, bare, _RELEASE.sub("", call.model), _RELEASE.sub("", bare))
     if override := next((overrides[name] for name in names if name in overrides), None):
         return _at_rates(call.tokens, override)
-    return _listed_price(call, names[1])
+    return _listed_price(call, bare)
 
 
 def total_cost(costs: Iterable[float | None]) -> float | None:
@@ -28,10 +34,12 @@ def total_cost(costs: Iterable[float | None]) -> float | None:
 
 
 def _at_rates(tokens: Tokens, rates: Price) -> float:
+    for_an_hour = rates.cache_write_1h_per_1m
     parts = (
         (tokens.input - tokens.cached - tokens.cache_write, rates.input_per_1m),
         (tokens.cached, rates.cached_input_per_1m),
-        (tokens.cache_write, rates.cache_write_per_1m),
+        (tokens.cache_write - tokens.cache_write_1h, rates.cache_write_per_1m),
+        (tokens.cache_write_1h, rates.cache_write_per_1m if for_an_hour is None else for_an_hour),
         (tokens.output, rates.output_per_1m),
     )
     return float(

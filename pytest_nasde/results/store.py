@@ -79,11 +79,10 @@ class Job:
     def create(self) -> None:
         home = self.folder.parent
         # A folder that the user already keeps other things in is not ours to hide from git.
-        ours = not home.exists() or home.name == "jobs" or not any(home.iterdir())
+        ours = not home.exists() or not any(home.iterdir())
         self.folder.mkdir(parents=True, exist_ok=True)
-        ignore_file = (home if ours or (home / ".gitignore").exists() else self.folder) / ".gitignore"
-        if not ignore_file.exists():
-            write_atomically(ignore_file, "*\n")
+        for folder in (self.folder, home) if ours else (self.folder,):
+            write_atomically(folder / ".gitignore", "*\n")
         write_atomically(self.folder / ".nasde-job", "")
 
     def trial_folder(self, task: str, variant: str, attempt: int) -> Path:
