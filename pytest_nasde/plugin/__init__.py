@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 from collections.abc import Generator
 from pathlib import Path
@@ -37,7 +38,11 @@ __all__ = [
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None]:
     """pytest imports `test*/conftest.py` under each folder it is given, which in a task is the sandbox's code."""
     known, start = early_config.known_args_namespace, early_config.invocation_params.dir
-    given = known.file_or_dir or ["."]
+    testpaths = early_config.getini("testpaths") if start == early_config.rootpath else []
+    listed = [path for pattern in testpaths for path in sorted(glob.glob(pattern, recursive=True))]  # noqa: PTH207
+    given = known.file_or_dir or listed or ["."]
+    for argument in given:
+        _refuse_sandbox_code(_path_of(argument, start))
     if (redirected := [_task_file_for(argument, start) for argument in given]) != given:
         known.file_or_dir = redirected
     return (yield)
@@ -51,7 +56,8 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_sessionstart(session: pytest.Session) -> None:
     config = session.config
     start = config.invocation_params.dir
-    config.args = [_task_file_for(argument, start) for argument in config.args]
+    # A misspelt path is left for pytest to refuse.
+    config.args = [_task_file_for(arg, start) if _path_of(arg, start).exists() else arg for arg in config.args]
     if hasattr(config, "workerinput"):
         active = "nasde" in config.workerinput
     else:
@@ -98,6 +104,16 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
 
 def _path_of(argument: str, start: Path) -> Path:
     return Path(os.path.normpath(start / str(argument).partition("::")[0]))
+
+
+def _refuse_sandbox_code(path: Path) -> None:
+    """pytest imports whatever it is pointed at, without asking `pytest_ignore_collect`."""
+    for folder in (path, *path.parents):
+        if folder.name != "jobs" and folders.holds_no_tests(folder):
+            raise pytest.UsageError(
+                f"nasde: {folder} holds files of agents, which are never imported on this machine; "
+                "point pytest at the benchmark or a task, and choose variants with --nasde-variant"
+            )
 
 
 def _task_file_for(argument: str, start: Path) -> str:

@@ -17,6 +17,7 @@ from pytest_nasde.plugin import fixtures
 from pytest_nasde.plugin.collectors import TaskFile
 
 CASE = "_nasde_case"
+AXES = ["task", "variant", "attempt"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +42,7 @@ def parametrize(metafunc: pytest.Metafunc, benchmarks: Iterable[Benchmark], atte
     axes += ["attempt"] if is_trial else []
     in_id = [axis for axis in axes if not (axis == "task" and own_task) and not (axis == "attempt" and attempts == 1)]
     parameters = []
+    findings.problems += _marker_problems(test)
     for case in _cases(test, list(benchmarks), axes, attempts, findings):
         names = {"task": case.task.name, "variant": case.variant.name, "attempt": case.attempt}
         marks = [pytest.mark.nasde(**{axis: names[axis] for axis in axes})]
@@ -107,11 +109,12 @@ def _cases(
             )
             for b in benchmarks
         ]
+    numbers = [number for number in range(1, attempts + 1) if number in _marked(test, "attempt", [number])]
     for tasks, variants in scopes:
         # Variants alternate, so that a slow hour at the provider falls on all of them alike.
         for task, attempt, variant in product(
             tasks if "task" in axes else tasks[:1],
-            range(1, attempts + 1 if "attempt" in axes else 2),
+            numbers if "attempt" in axes else [1],
             variants if "variant" in axes else variants[:1],
         ):
             yield Case(task, variant, attempt)
@@ -119,12 +122,27 @@ def _cases(
 
 def _narrowed(test: pytest.Item, axis: str, known: list[str], findings: Findings) -> set[str]:
     """The names that the test's own `nasde` marker allows."""
-    marker = test.get_closest_marker("nasde")
-    named = marker.kwargs.get(axis, known) if marker else known
-    named = [named] if isinstance(named, str) else named
+    named = [str(name) for name in _marked(test, axis, known)]
     findings.problems += [
         f"{test.nodeid}: the nasde marker names no {axis} {name!r}; {suggest(name, known)}"
         for name in named
         if name not in known
     ]
     return set(named)
+
+
+def _marked(test: pytest.Item, axis: str, default: Sequence[object]) -> list[object]:
+    """The closest marker that names the axis decides, so a module can give the task and a test the variant."""
+    value = next((marker.kwargs[axis] for marker in test.iter_markers("nasde") if axis in marker.kwargs), default)
+    return list(value) if isinstance(value, list | tuple | set) else [value]
+
+
+def _marker_problems(test: pytest.Item) -> Iterator[str]:
+    """A marker that narrowed nothing would run, and pay for, every task."""
+    for marker in test.iter_markers("nasde"):
+        if marker.args:
+            yield f'{test.nodeid}: the nasde marker takes only keywords; write nasde(task="{marker.args[0]}")'
+        for key in sorted(marker.kwargs.keys() - set(AXES)):
+            yield f"{test.nodeid}: the nasde marker has no key {key!r}; {suggest(key, AXES)}"
+    if not all(isinstance(number, int) and number > 0 for number in _marked(test, "attempt", [])):
+        yield f"{test.nodeid}: the nasde marker's attempt should be a whole number from 1"

@@ -34,7 +34,7 @@ class TaskFile(pytest.Module):
         return list(items)
 
 
-def trial(nasde_trial: Trial) -> None:
+def trial(nasde_trial: Trial, _nasde_case: object) -> None:
     if not nasde_trial.passed:
         from pytest_nasde.reports.junit import explanation
 

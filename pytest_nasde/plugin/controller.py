@@ -2,6 +2,8 @@
 
 from collections.abc import Generator
 from contextlib import suppress
+from copy import copy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,8 @@ import pytest
 from pytest_nasde.benchmark.documents import shown
 from pytest_nasde.errors import Fault, InfrastructureError
 from pytest_nasde.host.run_state import RunState
-from pytest_nasde.plugin.preflight import FINDINGS_KEY, Outlook
+from pytest_nasde.plugin.options import only_looks, progress_interval
+from pytest_nasde.plugin.preflight import FINDINGS_KEY, Outlook, PlannedTrial
 from pytest_nasde.plugin.progress import Progress
 from pytest_nasde.plugin.run import Run, usage_error
 from pytest_nasde.reports import junit
@@ -29,6 +32,8 @@ class Controller:
         self._outlook: Outlook | None = None
         self._progress: Progress | None = None
         self._trials: dict[Path, list[Trial]] = {}
+        self._ran: set[str] = set()
+        self._crash: pytest.TestReport | None = None
         self.config.add_cleanup(lambda: _sweep_quietly(run.state))
 
     @pytest.hookimpl(optionalhook=True)
@@ -41,8 +46,8 @@ class Controller:
     def pytest_xdist_make_scheduler(self, config: pytest.Config, log: Any) -> Any:
         from pytest_nasde.plugin.scheduler import TrialScheduling
 
-        def units() -> list[list[str]]:
-            return [trial["tests"] for trial in self._outlook["trials"].values()] if self._outlook else []
+        def units() -> list[list[int]]:
+            return [trial["positions"] for trial in self._planned.values()]
 
         return TrialScheduling(config, log, units) if config.option.dist == "load" else None
 
@@ -67,27 +72,45 @@ class Controller:
     @pytest.hookimpl(optionalhook=True)
     def pytest_handlecrashitem(self, crashitem: str, report: pytest.TestReport) -> None:
         """A trial whose worker died is stored as an error, so that it is neither lost nor paid for again."""
-        planned = self._outlook["trials"] if self._outlook else {}
+        planned = self._planned
         folder = next((Path(folder) for folder, trial in planned.items() if crashitem in trial["tests"]), None)
         if folder is None or (folder / RESULT).exists():
             return
         about = planned[str(folder)]
         benchmark, status = self.run.benchmarks[Path(about["root"])], Status(self.run.state, folder)
-        record = new_record(benchmark.tasks[about["task"]], benchmark.variants[about["variant"]], about["attempt"])
+        variant = replace(benchmark.variants[about["variant"]], name=about["arm"])
+        record = new_record(benchmark.tasks[about["task"]], variant, about["attempt"])
         record.error = Failure(kind=Fault.CRASH.value, message="the pytest worker died while it ran this trial")
         add_up_usage(record, status.calls())
         trial = Trial(folder, record)
         trial.save()
         status.finish(record.calls)
         report.when, report.longrepr = "setup", junit.explanation(trial)
+        report.user_properties = self.run.properties(trial, crashitem)
+        self._crash = report
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.when == "call" and not report.skipped:
+            self._ran.add(report.nodeid)
+        if report is self._crash:
+            # JUnit takes a test's properties from its teardown, which a dead worker never reports.
+            ending = copy(report)
+            ending.when, ending.outcome, ending.longrepr = "teardown", "passed", None
+            self.config.hook.pytest_runtest_logreport(report=ending)
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if not self._outlook or self._outlook["stands_down"] or self.config.option.collectonly:
+        if not self._outlook or self._outlook["stands_down"] or only_looks(self.config):
             return
-        jobs = map(self.run.job, self.run.benchmarks)
-        self._trials = {job.folder: trials for job in jobs if (trials := job.trials())}
-        skipped_all = self._outlook["selected_trials"] and not self._outlook["trials"]
+        for root, benchmark in self.run.benchmarks.items():
+            job, variants = self.run.job(root), list(benchmark.variants)
+            own = {Path(folder): trial for folder, trial in self._planned.items() if trial["root"] == str(root)}
+            as_given = sorted(own, key=lambda folder: variants.index(own[folder]["variant"]))
+            if trials := [Trial.load(folder) for folder in as_given if (folder / RESULT).exists()]:
+                self._trials[job.folder] = trials
+        ran = self._trials or any(self._ran.intersection(trial["tests"]) for trial in self._planned.values())
+        skipped_all = self._outlook["selected_trials"] and not ran
         if skipped_all and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
 
@@ -99,6 +122,10 @@ class Controller:
             for line in summary_lines([trial.record for trial in trials]):
                 terminalreporter.write_line(line)
             terminalreporter.write_line(one_line(f"results: {shown(job)}"))
+
+    @property
+    def _planned(self) -> dict[str, PlannedTrial]:
+        return self._outlook["trials"] if self._outlook else {}
 
     def _act_on_preflight(self) -> None:
         answer = None if self._outlook else self.run.state.get(FINDINGS_KEY)
@@ -113,10 +140,10 @@ class Controller:
                 terminal.write_line(one_line(f"nasde: {line}"))
         if outlook["problems"]:
             raise usage_error(outlook["problems"])
-        if outlook["trials"] and not self.config.option.collectonly:
+        if outlook["trials"] and not only_looks(self.config):
             for dead in RunState.dead_runs():
                 _sweep_quietly(dead)
-            if terminal and (interval := float(self.config.getini("nasde_progress_sec"))) > 0:
+            if terminal and (interval := progress_interval(self.config)):
                 self._progress = Progress(self.run.state, len(outlook["trials"]), interval)
 
     def _interrupt_workers(self) -> None:

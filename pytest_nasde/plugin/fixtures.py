@@ -21,7 +21,7 @@ RUN: pytest.StashKey[Run] = pytest.StashKey()
 @pytest.fixture
 def _nasde_case(request: pytest.FixtureRequest) -> Case:
     if not hasattr(request, "param"):
-        pytest.skip("no trial was asked for; pass --nasde-variant")
+        pytest.skip("this run has no trial for the test; choose one with --nasde-variant")
     case: Case = request.param
     return case
 

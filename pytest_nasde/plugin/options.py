@@ -11,10 +11,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--nasde-variant", action="append", default=[], metavar="A[,B]", help="Variants to run. Repeatable.")
     add("--nasde-all-variants", action="store_true", help="Run every variant in variants/.")
     add("--nasde-attempts", type=_count, default=1, metavar="N", help="Independent tries per task and variant.")
-    add("--nasde-sandbox", metavar="NAME", help="auto (default), docker, local or module:Class.")
+    add("--nasde-sandbox", type=_name, metavar="NAME", help="auto (default), docker, local or module:Class.")
     add("--nasde-allow-unconfined", action="store_true", help="Let an agent use the local sandbox without bubblewrap.")
-    add("--nasde-model", metavar="MODEL", help="Use this model instead of each variant's.")
-    add("--nasde-effort", metavar="LEVEL", help="Use this reasoning effort instead of each variant's.")
+    add("--nasde-model", type=_name, metavar="MODEL", help="Use this model instead of each variant's.")
+    add("--nasde-effort", type=_name, metavar="LEVEL", help="Use this reasoning effort instead of each variant's.")
     add(
         "--nasde-timeout",
         type=_amount,
@@ -23,7 +23,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
     add("--nasde-jobs-dir", metavar="DIR", help="Store results here instead of the benchmark's jobs/.")
     parser.addini("nasde_junit_properties", "Add nasde.* properties to reports.", type="bool", default=True)
-    parser.addini("nasde_progress_sec", "Seconds between reports on running trials; 0 for none.", default="30")
+    parser.addini("nasde_progress_sec", "Seconds between reports on running trials; 0 for none.", "float", default=30)
 
 
 def asks_for_trials(config: pytest.Config) -> bool:
@@ -33,6 +33,40 @@ def asks_for_trials(config: pytest.Config) -> bool:
 def named_variants(config: pytest.Config) -> list[str]:
     names = (name.strip() for value in config.option.nasde_variant for name in value.split(","))
     return list(dict.fromkeys(filter(None, names)))
+
+
+def only_looks(config: pytest.Config) -> bool:
+    """The run lists tests or fixtures, and sets none up."""
+    modes = ("collectonly", "setupplan", "showfixtures", "show_fixtures_per_test")
+    return any(config.getoption(mode, False) for mode in modes)
+
+
+def ini_problems(config: pytest.Config) -> list[str]:
+    """pytest parses a setting when it is first read, which could be after a trial has been paid for."""
+    problems = []
+    try:
+        config.getini("nasde_junit_properties")
+    except (ValueError, TypeError, pytest.UsageError):
+        problems.append("nasde_junit_properties: should be true or false")
+    try:
+        progress_interval(config)
+    except (ValueError, TypeError, pytest.UsageError):
+        problems.append("nasde_progress_sec: should be a number of seconds up to 86,400, or 0 for no reports")
+    return [f"{config.inipath.name if config.inipath else '-o'}: {problem}" for problem in problems]
+
+
+def progress_interval(config: pytest.Config) -> float:
+    seconds = float(config.getini("nasde_progress_sec"))
+    if not 0 <= seconds <= 86_400:
+        raise ValueError(seconds)
+    return seconds
+
+
+def _name(text: str) -> str:
+    """An unset shell variable must not pass for "as the files say"."""
+    if not text.strip():
+        raise argparse.ArgumentTypeError("should not be empty")
+    return text.strip()
 
 
 def _count(text: str) -> int:

@@ -13,6 +13,7 @@ from pytest_nasde.benchmark.sources import pin_source
 from pytest_nasde.errors import Findings
 from pytest_nasde.plugin import cases
 from pytest_nasde.plugin.cases import Case
+from pytest_nasde.plugin.options import only_looks
 from pytest_nasde.plugin.run import Run
 from pytest_nasde.reports.text import counted
 from pytest_nasde.trial.spec import check_pairing, check_task
@@ -24,8 +25,12 @@ class PlannedTrial(TypedDict):
     root: str
     task: str
     variant: str
+    arm: str
+    """The variant's name, with the `params` of the fixtures behind the trial."""
     attempt: int
     tests: list[str]
+    positions: list[int]
+    """Of the tests in the collection. Ids can repeat among benchmarks outside pytest's root folder."""
 
 
 class Outlook(TypedDict):
@@ -58,14 +63,21 @@ class Preflight:
             )
         trials: dict[str, PlannedTrial] = {}
         pairs: dict[tuple[Path, str], tuple[pytest.Item, Case]] = {}
-        for item in items:
+        for position, item in enumerate(items):
             if (folder := run.trial_folder(item)) and (case := cases.case_of(item)):
                 root, task, variant = str(case.task.project.root), case.task.name, case.variant.name
-                planned = PlannedTrial(root=root, task=task, variant=variant, attempt=case.attempt, tests=[])
-                trials.setdefault(str(folder), planned)["tests"].append(item.nodeid)
+                arm = variant + cases.arm_suffix(item)
+                planned = trials.setdefault(
+                    str(folder),
+                    PlannedTrial(
+                        root=root, task=task, variant=variant, arm=arm, attempt=case.attempt, tests=[], positions=[]
+                    ),
+                )
+                planned["tests"].append(item.nodeid)
+                planned["positions"].append(position)
                 pairs.setdefault((case.task.folder, variant), (item, case))
         findings.problems += _out_of_scope(items) if not trials else []
-        if trials and not findings.problems and not run.config.option.collectonly:
+        if trials and not findings.problems and not only_looks(run.config):
             self._check_machine(pairs, findings)
         header = self._header(trials, [case for _, case in pairs.values()])
         selected = any(cases.uses(item, "nasde_trial") for item in items)
@@ -81,7 +93,6 @@ class Preflight:
     def _check_machine(self, pairs: dict[tuple[Path, str], tuple[pytest.Item, Case]], findings: Findings) -> None:
         if not shutil.which("git"):
             findings.problems.append("git is not on PATH; install it, as patches are made with it")
-            return
         jobs = [self.run.job(root) for root in {case.task.project.root for _, case in pairs.values()}]
         self.run.state.put("jobs", [str(job.folder.parent.resolve()) for job in jobs])
         for item, case in pairs.values():
@@ -102,8 +113,9 @@ class Preflight:
         if own_task and task.folder not in self._checked_tasks:
             self._checked_tasks.add(task.folder)
             check_task(task, findings)
-            with findings.gathering():
-                pin_source(task, self.run.state)
+            if shutil.which("git"):
+                with findings.gathering():
+                    pin_source(task, self.run.state)
         trusted = True
         if not (cases.is_replaced(item, "nasde_variant") or cases.is_replaced(item, "nasde_agent")):
             findings.problems += variant.unsupported()

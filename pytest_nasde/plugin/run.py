@@ -75,13 +75,17 @@ class Run:
         variant = replace(variant, name=variant.name + cases.arm_suffix(item))
         with self.plain_errors():
             trial = run_trial(TrialSpec(task, variant, case.attempt, agent, sandboxes, self.state, folder))
-        if self.config.getini("nasde_junit_properties"):
-            first = self.state.once(f"reporter {folder}", lambda: item.nodeid)
-            added = junit.properties(trial, with_figures=first == item.nodeid)
-            item.user_properties += [entry for entry in added if entry not in item.user_properties]
+        added = self.properties(trial, item.nodeid)
+        item.user_properties += [entry for entry in added if entry not in item.user_properties]
         if trial.outcome == "error":
             pytest.fail(junit.explanation(trial), pytrace=False)
         return trial
+
+    def properties(self, trial: Trial, nodeid: str) -> list[tuple[str, object]]:
+        if not self.config.getini("nasde_junit_properties"):
+            return []
+        first = self.state.once(f"reporter {trial.folder}", lambda: nodeid)
+        return junit.properties(trial, with_figures=first == nodeid)
 
     @contextmanager
     def plain_errors(self) -> Iterator[None]:
@@ -97,6 +101,11 @@ class Run:
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         # A module that failed to import, or skipped itself, still says what kind of run this is.
         self.has_ordinary_tests |= not report.passed
+        if report.failed and not self.config.option.continue_on_collection_errors:
+            # pytest would stop a serial run here, but under -n it goes on to the trials.
+            self.findings.problems.append(
+                f"{report.nodeid}: could not be collected; fix it, or leave it out with --ignore\n{report.longreprtext}"
+            )
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None]:

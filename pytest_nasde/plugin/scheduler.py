@@ -19,9 +19,9 @@ from pytest_nasde.plugin.run import Run
 class TrialScheduling(LoadScheduling):  # type: ignore[misc]
     """Behaves as xdist's own `load` in a run that has no trials."""
 
-    def __init__(self, config: pytest.Config, log: Any, units: Callable[[], list[list[str]]]) -> None:
+    def __init__(self, config: pytest.Config, log: Any, units: Callable[[], list[list[int]]]) -> None:
         super().__init__(config, log)
-        self._units_by_id = units
+        self._planned_units = units
         self._units: deque[list[int]] | None = None
 
     @property
@@ -33,12 +33,10 @@ class TrialScheduling(LoadScheduling):  # type: ignore[misc]
         return bool(super().has_pending or self._units)
 
     def schedule(self) -> None:
-        if self.collection is None and (units := self._units_by_id()):
+        if self.collection is None and (grouped := self._planned_units()):
             if not self._check_nodes_have_same_collection():
                 return
             self.collection: list[str] | None = next(iter(self.node2collection.values()))
-            position = {nodeid: index for index, nodeid in enumerate(self.collection or [])}
-            grouped = [[position[nodeid] for nodeid in unit] for unit in units]
             alone = sorted(set(range(len(self.collection or []))).difference(*grouped))
             self._units = deque([*grouped, *([index] for index in alone)])
         super().schedule()

@@ -17,7 +17,7 @@ from pytest_nasde.benchmark.variant import Overrides
 from pytest_nasde.errors import Findings
 from pytest_nasde.host.run_state import RunState
 from pytest_nasde.plugin.fixtures import RUN
-from pytest_nasde.plugin.options import asks_for_trials, named_variants
+from pytest_nasde.plugin.options import asks_for_trials, ini_problems, named_variants
 from pytest_nasde.plugin.preflight import Preflight
 from pytest_nasde.plugin.run import Run, usage_error
 from pytest_nasde.results.store import Job
@@ -29,6 +29,10 @@ def activate(session: pytest.Session) -> None:
     handed = getattr(config, "workerinput", {}).get("nasde")
     roots = [Path(root) for root in handed["roots"]] if handed else _find_roots(config)
     benchmarks = _load(config, roots, findings)
+    findings.problems += ini_problems(config)
+    if not asks_for_trials(config) and (shortcut := config.pluginmanager.get_plugin("lfplugin-collwrapper")):
+        # --lf would pass over the files of ordinary tests, and a project's usual run would look like a benchmark's.
+        config.pluginmanager.unregister(shortcut)
     if handed:
         from pytest_nasde.plugin.scheduler import Worker
 
