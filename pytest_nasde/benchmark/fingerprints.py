@@ -10,7 +10,7 @@ from pytest_nasde.host.run_state import RunState
 def image_key(task: Task, source: StartingTree | None, run: RunState) -> str:
     environment = task.config.environment
     if environment.docker_image:
-        return digest(environment.docker_image)
+        return digest(environment.docker_image, source and source.key)
     if task.dockerfile:
         return digest(environment_key(task, run), source and (source.key, source.is_remote, environment.workdir))
     return digest(

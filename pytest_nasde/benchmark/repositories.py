@@ -55,9 +55,12 @@ def fetch(url: str, ref: str) -> tuple[Path, str]:
         except InfrastructureError:
             # A short hash or `main~3` can only be found in the whole history.
             depth = ["--unshallow"] if (mirror / "shallow").exists() else []
-            refs = ("+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*")
+            refs = ["+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*"]
+            # Our copy's HEAD says nothing about the remote's default branch.
+            name = re.sub(r"^HEAD(?=[~^]|$)", "refs/pinned/default", ref)
+            refs += ["+HEAD:refs/pinned/default"] if name != ref else []
             git(mirror, "fetch", "--quiet", "--prune", "--update-head-ok", *depth, "--", url, *refs)
-            commit = find_commit(mirror, ref)
+            commit = find_commit(mirror, name)
     if commit is None:
         raise InfrastructureError(Fault.SETUP, f"{url} has no branch, tag or commit {ref!r}")
     return mirror, commit
@@ -72,6 +75,7 @@ def export(repository: Path, commit: str, into: Path, origin: str, subfolder: st
         env = {"GIT_DIR": git_dir, "GIT_WORK_TREE": str(into), "GIT_INDEX_FILE": f"{scratch}/index"}
         settings = ("autocrlf=false", "sparseCheckout=false", "splitIndex=false", "fsmonitor=false", "symlinks=true")
         options = [part for setting in settings for part in ("-c", f"core.{setting}")]
+        options += ["-c", "core.eol=lf", "-c", f"core.hooksPath={os.devnull}"]
         if is_remote(origin):
             # Git LFS finds its server through the remote.
             options += ["-c", f"remote.origin.url={origin}"]
@@ -104,7 +108,13 @@ def _export_submodule(parent: Path, parent_commit: str, path: str, commit: str, 
     if (checked_out / ".git").exists() and find_commit(checked_out, commit):
         export(checked_out, commit, into, str(checked_out))
     elif url := _submodule_url(parent, parent_commit, path, origin):
+        if _is_elsewhere(origin) and not _is_elsewhere(url):
+            raise InfrastructureError(Fault.SETUP, f"the remote source's submodule {path} names {url}, on this machine")
         export(fetch(url, commit)[0], commit, into, url)
+
+
+def _is_elsewhere(location: str) -> bool:
+    return is_remote(location) and not location.startswith("file:")
 
 
 def _submodule_url(parent: Path, commit: str, path: str, origin: str) -> str | None:

@@ -44,6 +44,9 @@ class StartingTree:
         if self.commit:
             repositories.export(Path(self.folder), self.commit, into, self.origin)
             for path in (into / name for name in self.left_out):
+                # At this commit a folder on the way may be a link to somewhere on this machine.
+                if not path.parent.resolve().is_relative_to(into.resolve()):
+                    continue
                 if path.is_symlink() or path.is_file():
                     path.unlink()
                 else:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import secrets
 import shutil
 import stat
 from collections.abc import Callable
@@ -47,7 +48,7 @@ def cached_folder(kind: str, key: str, fill: Callable[[Path], object]) -> Path:
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
-    unfinished = path.with_name(f".{path.name}.{os.getpid()}.unfinished")
+    unfinished = path.with_name(f".{path.name}.{secrets.token_hex(4)}.unfinished")
     try:
         unfinished.write_bytes(content.encode() if isinstance(content, str) else content)
         unfinished.replace(path)

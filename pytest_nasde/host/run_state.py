@@ -33,7 +33,8 @@ class RunState:
     @classmethod
     def dead_runs(cls) -> list[Self]:
         with machine_lock("runs"):
-            return [run for run in map(cls, cache_dir("runs").iterdir()) if not run.is_live()]
+            runs = [cls(folder) for folder in cache_dir("runs").iterdir() if folder.is_dir()]
+            return [run for run in runs if not run.is_live()]
 
     @property
     def id(self) -> str:

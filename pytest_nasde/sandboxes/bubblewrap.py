@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 from pytest_nasde.host.cache import cache_dir
 from pytest_nasde.sandboxes.base import SandboxRequest
@@ -77,6 +78,8 @@ def _hidden(request: SandboxRequest) -> set[Path]:
     paths.update(map(Path, _MANAGED_AGENT_SETTINGS))
     if request.source:
         paths.add(Path(request.source.folder))
+        if request.source.origin.startswith("file://"):
+            paths.add(Path(unquote(urlsplit(request.source.origin).path)))
     paths = {path.resolve() for path in paths}
     repositories = {folder for path in paths for folder in path.parents if (folder / ".git").exists()}
     return {path for path in paths | repositories if len(path.parts) > 1 and str(path) not in SYSTEM_FOLDERS}

@@ -4,12 +4,13 @@ import math
 import shutil
 import socket
 from contextlib import suppress
+from shlex import quote
 from typing import Any
 
 from pytest_nasde.benchmark.task import Task
 from pytest_nasde.errors import Fault, InfrastructureError
 from pytest_nasde.host.cache import digest
-from pytest_nasde.sandboxes.base import ROOT, Layout, Sandbox, SandboxRequest
+from pytest_nasde.sandboxes.base import ROOT, Layout, Sandbox, SandboxRequest, administer
 from pytest_nasde.sandboxes.engine import RUN_LABEL, engine, is_local, remove_container
 from pytest_nasde.sandboxes.images import task_image
 from pytest_nasde.sandboxes.posix import ShellSandbox
@@ -71,14 +72,15 @@ class DockerSandbox(ShellSandbox):
         self._relays: dict[tuple[str, int], Relay] = {}
 
     def launch(self) -> None:
-        settings = self._settings()
         self._request.run.put("engine used", True)
+        settings = self._settings()
         self._request.report("starting the sandbox")
         with engine() as api:
             self.container = api.create_container_from_config(settings)["Id"]
             self._lifeline = _channel(api.attach_socket(self.container, {"stdin": 1, "stdout": 1, "stream": 1}))
             api.start(self.container)
         self._check_users()
+        self._make_workdir()
         if self._entrypoint and not self._request.task.config.environment.healthcheck:
             wait = f"n=0; until [ -e {_READY} ] || [ $((n += 1)) -gt {ENTRYPOINT_WAIT_SEC * 20} ]; do sleep 0.05; done"
             self.exec(wait, user=ROOT, cwd="/")
@@ -145,6 +147,13 @@ class DockerSandbox(ShellSandbox):
             "StdinOnce": True,
             "HostConfig": host,
         }
+
+    def _make_workdir(self) -> None:
+        """One that the image lacks has to belong to the agent."""
+        config, workdir = self._request.task.config, quote(self.layout.workdir)
+        owner = config.agent.user or self.layout.user
+        if config.environment.workdir and owner != ROOT:
+            administer(self, f"[ -d {workdir} ] || {{ mkdir -p {workdir} && chown {quote(owner)} {workdir}; }}")
 
     def _check_users(self) -> None:
         config = self._request.task.config

@@ -38,16 +38,18 @@ _TRUST_REPOSITORY = "! command -v git >/dev/null || git config --system --add sa
 _ONE_COMMIT = f"""
 set -e
 [ "$PWD" != / ] || exit 0
-if ! command -v git >/dev/null; then rm -rf .git; exit; fi
+if ! command -v git >/dev/null; then find . -name .git -prune -exec rm -rf {{}} +; exit; fi
 {_TRUST_REPOSITORY}
 cd "$(git rev-parse --show-toplevel 2>/dev/null || pwd)"
-[ "$(git log --all --format=%ae 2>/dev/null)" != nasde@localhost ] || exit 0
 git ls-files -z --recurse-submodules >/.tracked 2>/dev/null || true
-find . -name .git -type f -exec rm {{}} +
+find . -path ./.git -prune -o -name .git -prune -exec rm -rf {{}} +
+[ "$(git log --all --format=%ae 2>/dev/null)" != nasde@localhost ] || exec rm /.tracked
 rm -rf .git
 git init -q . && git symbolic-ref HEAD refs/heads/main
 git config user.name nasde && git config user.email nasde@localhost
-git add -A && git update-index -z --add --remove --stdin </.tracked && rm /.tracked
+git add -A
+git update-index -z --add --remove --stdin </.tracked || true
+rm /.tracked
 git -c gc.auto=0 commit -q --no-verify --allow-empty -m 'Initial commit'
 chown -R "$(stat -c %u:%g .)" .git
 """

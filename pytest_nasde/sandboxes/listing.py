@@ -11,6 +11,7 @@ MAX_LISTING_BYTES = 100_000_000
 
 # Where the working directory is `/`, these are not the agent's work.
 _SYSTEM_FOLDERS = "bin boot dev etc lib lib32 lib64 logs nasde proc run sbin solution sys tests tmp usr var"
+_STAR = re.compile(rb"\A(\S+ \S+ \w*)\*")
 _STAT_LINE = re.compile(rb"^(\d+ \d+ \w+) (\d+) \./(.*?)\n(?=\d+ \d+ \w+ \d+ \./|\Z)", re.MULTILINE | re.DOTALL)
 
 
@@ -37,7 +38,11 @@ class Changes:
 
 def find_script(root: str, flavour: str, touched_after: str | None) -> str:
     skipped = ["-name .git", *(f"-path ./{name}" for name in _SYSTEM_FOLDERS.split() if root == "/")]
-    find = f"find . \\( {' -o '.join(skipped)} \\) -prune -o \\( -type f -o -type l \\)"
+    # Renaming a folder touches none of its files, so the folder is reported: its status changed but not its content.
+    # On overlayfs that holds for every folder above an edited file, and a rename is usually a copy.
+    renamed = f"-type d -newerct @{touched_after} ! -newermt @{touched_after} ! -fstype overlay -printf '/%P/\\0' -o "
+    folders = renamed if touched_after and flavour == "gnu" else ""
+    find = f"find . \\( {' -o '.join(skipped)} \\) -prune -o {folders}\\( -type f -o -type l \\)"
     if flavour == "gnu":
         # The star makes a file that was rewritten with its old size and time differ from the earlier listing.
         star = f"-newerct @{touched_after} -printf '%s %T@ *%y%m %P\\0' -o " if touched_after else ""
@@ -51,7 +56,7 @@ def find_script(root: str, flavour: str, touched_after: str | None) -> str:
 
 def read_listing(output: bytes, flavour: str, touched_after: str | None) -> Listing:
     if flavour == "gnu":
-        return Listing(output)
+        return Listing(_star_renamed(output))
     threshold = int(touched_after.partition(".")[0]) if touched_after else float("inf")
     entries = (
         b"%s%s %s\0" % (signature, b"*" if int(changed_at) >= threshold else b"", path)
@@ -64,14 +69,37 @@ def compare(now: Listing, since: Listing | None) -> Changes:
     before = since.entries if since else frozenset()
     fresh = now.entries - before
     written, replaced = _sizes(fresh), _sizes(before - now.entries)
-    only_touched = _sizes(entry for entry in fresh if entry.replace(b"*", b"", 1) in before)
+    only_touched = _sizes(entry for entry in fresh if _STAR.sub(rb"\1", entry) in before)
     altered, added = frozenset(written.keys() - only_touched), frozenset(written.keys() - replaced)
-    return Changes(written, altered, added, sorted(replaced.keys() - written), now)
+    deleted = sorted(replaced.keys() - written)
+    if deleted:
+        # A file that is gone may have moved, with its folder, onto another of the same name, size and time.
+        names = {os.fsencode(path) for path in deleted}
+        gone = {_likeness(entry) for entry in before - now.entries if entry.split(b" ", 3)[-1] in names}
+        written |= _sizes(entry for entry in now.entries & before if _likeness(entry) in gone)
+    return Changes(written, altered, added, deleted, now)
 
 
 def is_safe(path: str) -> bool:
     """Whether a path that came out of a sandbox stays inside the folder it is relative to."""
     return not {"", ".", "..", ".git"}.intersection(path.lower().split("/"))
+
+
+def _star_renamed(output: bytes) -> bytes:
+    if not output.startswith(b"/") and b"\0/" not in output:
+        return output
+    records = output.split(b"\0")[:-1]
+    folders = tuple(record[1:] for record in records if record.startswith(b"/"))
+    entries = (record.split(b" ", 3) for record in records if not record.startswith(b"/"))
+    return b"".join(
+        b"%s %s %s %s\0" % (size, time, b"*" + mode.lstrip(b"*") if path.startswith(folders) else mode, path)
+        for size, time, mode, path in (fields for fields in entries if len(fields) == 4)
+    )
+
+
+def _likeness(entry: bytes) -> tuple[bytes, ...]:
+    *signature, path = entry.split(b" ", 3)
+    return (*signature, path.rpartition(b"/")[2])
 
 
 def _sizes(entries: Iterable[bytes]) -> dict[str, int]:

@@ -14,7 +14,7 @@ from pytest_nasde.host.programs import join_paths, last_lines
 from pytest_nasde.sandboxes import archives
 from pytest_nasde.sandboxes.base import ROOT, Finished, Layout, Sink, Stop, administer
 from pytest_nasde.sandboxes.listing import MAX_LISTING_BYTES, Changes, Listing, compare, find_script, read_listing
-from pytest_nasde.sandboxes.processes import LIST_PROCESSES, Process, read_processes, started_since
+from pytest_nasde.sandboxes.processes import LIST_PROCESSES, Process, descends_from, read_processes, started_since
 from pytest_nasde.sandboxes.shell import STDERR, STDOUT, Channel, Shell
 
 KILLED = 137
@@ -49,7 +49,9 @@ class ShellSandbox(ABC):
         layout = self.layout
         logs = " ".join(quote(f"{layout.logs}/{name}") for name in ("agent", "verifier", "artifacts"))
         make = f"mkdir -p {quote(layout.workdir)} {quote(layout.private)} {logs} && chmod 777 {logs} || exit"
-        self._flavour, self._begun_at = administer(self, make + _PROBE).decode().split()[-2:]
+        self._flavour, now = administer(self, make + _PROBE).decode().split()[-2:]
+        # GNU find can come with a `date` that does not know %N.
+        self._begun_at = re.sub(r"\.\D*$", "", now)
 
     def exec(
         self,
@@ -63,25 +65,24 @@ class ShellSandbox(ABC):
         stdout: Sink | None = None,
         stderr: Sink | None = None,
     ) -> Finished:
-        before = self.processes()[0] if timeout else None
+        before = None if timeout is None else self.processes()[0]
         kept = {STDOUT: bytearray(), STDERR: bytearray()}
         sinks = {STDOUT: stdout or kept[STDOUT].extend, STDERR: stderr or kept[STDERR].extend}
         user = user or self.layout.user
         user = ROOT if user in {"root", "0:0", "root:root"} else user
-        shell = self._reusable.pop(user, None)
-        if not (shell and shell.is_idle()):
-            shell = Shell(self.open_shell(user))
-            self._shells.append(shell)
-        shell.start(command, cwd or self.layout.workdir, env or {}, stdin)
+        shell, early = self._start(user, command, cwd or self.layout.workdir, env or {}, stdin)
         ended, stopped = False, False
         try:
-            ended = shell.follow(sinks, timeout or _PATIENCE_SEC)
+            if early:
+                sinks[STDERR](early)
+            ended = shell.follow(sinks, _PATIENCE_SEC if timeout is None else timeout)
         except Stop:
             stopped = True
-        if not shell.begun or (not ended and not stopped and before is None):
-            said = last_lines(bytes(kept[STDOUT] + kept[STDERR]), 3)
-            raise InfrastructureError(Fault.ENGINE, f"the sandbox stopped answering {said}".strip())
+        if not ended and not stopped and before is None:
+            raise InfrastructureError(Fault.ENGINE, "the sandbox stopped answering")
 
+        # Taken now, since the same shell goes on to list the processes.
+        exit_code = shell.exit_code if ended and shell.exit_code is not None else KILLED
         left_running: list[str] = []
         if ended and shell.exit_code is not None:
             self._reusable[user] = shell
@@ -91,8 +92,10 @@ class ShellSandbox(ABC):
                 self.kill_since(before)
                 with suppress(Stop):
                     shell.follow(sinks, 2)
+            elif stopped:
+                now = self.processes()[0]
+                self.kill_since([pid for pid in now if not descends_from(now, pid, {shell.pid})])
             shell.close()
-        exit_code = shell.exit_code if ended and shell.exit_code is not None else KILLED
         return Finished(exit_code, bytes(kept[STDOUT]), bytes(kept[STDERR]), not ended and not stopped, left_running)
 
     def upload(self, files: Iterable[File], *, user: str | None = ROOT) -> None:
@@ -157,6 +160,24 @@ class ShellSandbox(ABC):
             # Stopped first, so that none gets to act on another's death.
             self.exec(f"kill -STOP {pids}; kill -KILL {pids}", user=ROOT, cwd="/")
         raise InfrastructureError(Fault.AGENT, "processes in the sandbox could not be stopped")
+
+    def _start(self, user: str, command: str, cwd: str, env: Mapping[str, str], stdin: bytes) -> tuple[Shell, bytes]:
+        """The shell in which the command has begun, and what reached its error output ahead of that news."""
+        shell = self._reusable.pop(user, None)
+        if not (reused := bool(shell and shell.is_idle())) or shell is None:
+            shell = Shell(self.open_shell(user))
+            self._shells.append(shell)
+        said = {STDOUT: bytearray(), STDERR: bytearray()}
+        shell.start(command, cwd, env, stdin)
+        shell.follow({stream: text.extend for stream, text in said.items()}, _PATIENCE_SEC, until_begun=True)
+        if shell.begun:
+            return shell, bytes(said[STDERR])
+        shell.close()
+        if reused:
+            # The agent can kill a waiting shell, and the engine takes a while to say so.
+            return self._start(user, command, cwd, env, stdin)
+        reason = last_lines(bytes(said[STDOUT] + said[STDERR]), 3)
+        raise InfrastructureError(Fault.ENGINE, f"the sandbox stopped answering {reason}".strip())
 
     def _left_running(self, before: Collection[int]) -> list[str]:
         if self._started_since(before):

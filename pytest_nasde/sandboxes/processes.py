@@ -28,14 +28,15 @@ def started_since(
 ) -> dict[int, Process]:
     """Leaves out our own shells, the observer's children, and the workers of services that were already running."""
     spared = {*before} - {1, *shells} | {observer}
+    return {
+        pid: process for pid, process in now.items() if pid not in (1, *shells) and not descends_from(now, pid, spared)
+    }
 
-    def is_spared(pid: int) -> bool:
-        for _ in now:
-            if pid in spared:
-                return True
-            if pid not in now:
-                break
-            pid = now[pid].parent
-        return False
 
-    return {pid: process for pid, process in now.items() if pid not in (1, *shells) and not is_spared(pid)}
+def descends_from(processes: Mapping[int, Process], pid: int, ancestors: Collection[int | None]) -> bool:
+    # Bounded, since a list that was read while ids were reused can hold a cycle.
+    for _ in processes:
+        if pid in ancestors or pid not in processes:
+            break
+        pid = processes[pid].parent
+    return pid in ancestors

@@ -72,16 +72,18 @@ class Shell:
         self._send(self._preamble + script.encode(errors="surrogateescape"))
         self._preamble = b""
 
-    def follow(self, sinks: Mapping[int, Sink], timeout: float | None) -> bool:
+    def follow(self, sinks: Mapping[int, Sink], timeout: float, *, until_begun: bool = False) -> bool:
         """Feeds the sinks until the command ends (True) or the time is up (False)."""
-        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-        while self._open:
+        deadline = time.monotonic() + timeout
+        while self._open and not (until_begun and self.begun):
             if (left := deadline - time.monotonic()) <= 0:
                 return False
+            # Asked before the wait: afterwards, the last of the output may just have arrived.
+            was_over = self._gone or self._idle.is_set()
             try:
                 stream, data, is_mark = self._events.get(timeout=min(left, 0.2))
             except queue.Empty:
-                if self._gone or self._idle.is_set():
+                if was_over:
                     self._abandon()
                 continue
             if not is_mark:

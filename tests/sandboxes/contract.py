@@ -1,0 +1,184 @@
+"""What every sandbox must do. A subclass supplies the class-scoped fixture `start`, which gives a new sandbox."""
+
+import os
+import random
+import secrets
+from contextlib import closing, contextmanager
+
+import pytest
+
+from pytest_nasde.benchmark.files import File
+from pytest_nasde.benchmark.project import load_project
+from pytest_nasde.benchmark.sources import pin_source
+from pytest_nasde.benchmark.task import load_task
+from pytest_nasde.errors import Findings
+from pytest_nasde.host.run_state import RunState
+from pytest_nasde.sandboxes.base import SandboxRequest, Stop, administer
+from pytest_nasde.sandboxes.choice import sweep
+
+NOISE = random.Random(0).randbytes(3_000_000)
+ODD_NAMES = ["a b", "-rf", "é", "line\nbreak", "back\\nslash", "st*r", "'$(x)\"", "long" * 50, os.fsdecode(b"\xff")]
+
+
+@contextmanager
+def starter(factory, folder):
+    """Gives a function that starts a sandbox for the task in `folder`."""
+    findings, run = Findings(), RunState.begin()
+    task = load_task(folder, load_project(folder.parents[1], findings), findings)
+    try:
+        yield lambda: factory.start(SandboxRequest(task, pin_source(task, run), run, lifetime_sec=600))
+    finally:
+        sweep(run)
+
+
+def is_running(sandbox, pid_file):
+    pid = int(sandbox.exec(f"cat {pid_file}").stdout)
+    return sandbox.exec(f"grep -q '^State:.[^ZX]' /proc/{pid}/status").exit_code == 0
+
+
+class SandboxContract:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def sandbox(cls, start):
+        with closing(start()) as sandbox:
+            yield sandbox
+
+    @pytest.fixture
+    def folder(self, sandbox):
+        path = f"{sandbox.layout.workdir}/{secrets.token_hex(4)}"
+        administer(sandbox, f"mkdir {path}")
+        return path
+
+    @pytest.mark.parametrize(
+        ("command", "code"), [("true", 0), ("exit 255", 255), ("no-such-program", 127), ("if", 2), ("kill -9 $$", 137)]
+    )
+    def test_gives_the_exit_code(self, sandbox, command, code):
+        for timeout in (None, 60):
+            done = sandbox.exec(command, timeout=timeout)
+            assert (done.exit_code, done.timed_out, list(done.left_running)) == (code, False, [])
+
+    def test_keeps_the_two_outputs_apart(self, sandbox):
+        for _ in range(20):
+            done = sandbox.exec("printf 'out\\036'; printf err >&2")
+            assert (done.stdout, done.stderr) == (b"out\x1e", b"err")
+
+    def test_carries_large_binary_data_both_ways(self, sandbox):
+        assert sandbox.exec("cat", stdin=NOISE).stdout == NOISE
+        assert sandbox.exec("cat >&2", stdin=NOISE).stderr == NOISE
+
+    def test_unread_input_is_never_run(self, sandbox, folder):
+        assert sandbox.exec("true", stdin=f"touch {folder}/ran\n".encode() * 20_000).exit_code == 0
+        assert sandbox.exec(f"cat; ls {folder}").stdout == b""
+
+    def test_variables_and_folder_hold_for_one_command(self, sandbox, folder):
+        value, show = "it's $HOME\n`é`", 'printf "%s|%s" "$ONCE" "$PWD"'
+        assert sandbox.exec(show, env={"ONCE": value}, cwd=folder).stdout.decode() == f"{value}|{folder}"
+        assert sandbox.exec(show).stdout.decode() == f"|{sandbox.layout.workdir}"
+
+    def test_a_missing_folder_runs_nothing(self, sandbox, folder):
+        done = sandbox.exec("echo ran", cwd=f"{folder}/missing")
+        assert done.exit_code != 0 and done.stdout == b""
+
+    def test_says_where_things_are(self, sandbox):
+        for name, path in sandbox.layout.variables.items():
+            assert sandbox.exec(f'printf %s "${name}"').stdout.decode() == path
+
+    def test_a_timeout_kills_every_descendant_and_spares_earlier_services(self, sandbox, folder):
+        sandbox.exec("sleep 300 >/dev/null 2>&1 & echo $! >service", cwd=folder)
+        command = """
+            trap '' TERM HUP
+            sleep 300 & echo $! >child
+            (setsid sh -c 'echo $$ >daemon; exec sleep 300' >/dev/null 2>&1 &)
+            echo so far; wait
+        """
+        done = sandbox.exec(command, cwd=folder, timeout=1.5)
+        assert done.timed_out and done.exit_code != 0 and done.stdout == b"so far\n"
+        assert [name for name in ("service", "child", "daemon") if is_running(sandbox, f"{folder}/{name}")] == [
+            "service"
+        ]
+
+    @pytest.mark.parametrize("timeout", [0, 0.0001])
+    def test_no_time_at_all_is_a_timeout(self, sandbox, timeout):
+        assert sandbox.exec("sleep 5", timeout=timeout).timed_out
+
+    def test_a_server_that_keeps_writing_survives_and_stays_out_of_later_output(self, sandbox, folder):
+        server = "while [ ! -e stop ]; do head -c 99999 /dev/zero || exit; echo e >&2; echo >>beats; sleep 0.05; done"
+        assert sandbox.exec(f"({server}) &", cwd=folder, timeout=30).left_running
+        wait = ': >beats; until [ "$(wc -l <beats)" -ge 8 ]; do sleep 0.05; done; touch stop; sleep 0.3; echo mine'
+        done = sandbox.exec(wait, cwd=folder, timeout=30)
+        assert (done.stdout, done.stderr, list(done.left_running)) == (b"mine\n", b"", [])
+
+    @pytest.mark.parametrize("timeout", [None, 60])
+    def test_a_sink_can_stop_its_command(self, sandbox, folder, timeout):
+        def enough(data):
+            raise Stop
+
+        done = sandbox.exec("echo $$ >pid; echo go; exec sleep 300", cwd=folder, stdout=enough, timeout=timeout)
+        assert done.exit_code != 0 and not done.timed_out
+        assert not is_running(sandbox, f"{folder}/pid")
+
+    def test_outlives_an_agent_that_kills_every_shell(self, start):
+        # Only processes that carry this sandbox's own variable, since there may be no namespace around them.
+        command = """
+            for p in $(grep -la "NASDE_LOGS=$NASDE_LOGS" /proc/[0-9]*/environ 2>/dev/null | cut -d/ -f3); do
+                [ $p = 1 ] || [ $p = $$ ] || all="$all $p"
+            done
+            kill -9 $all $$
+        """
+        with closing(start()) as sandbox:
+            for _ in range(2):
+                done = sandbox.exec(command, timeout=30)
+                assert (done.exit_code, done.timed_out) == (137, False)
+                assert sandbox.exec("echo alive").stdout == b"alive\n"
+
+    def test_files_come_back_as_they_went_in(self, sandbox, folder):
+        files = [File(f"odd/{name}", os.fsencode(name)) for name in ODD_NAMES]
+        files += [File("noise", NOISE), File("empty", b""), File("deep/er/run", b"#!/bin/sh\n", executable=True)]
+        files += [File("link", b"/etc/passwd", is_link=True), File("dangling", b"../nowhere", is_link=True)]
+        sandbox.upload(file.under(folder) for file in files)
+        assert sandbox.changes(folder).written == {file.path: len(file.content) for file in files}
+        assert set(sandbox.download(folder, [file.path for file in files], limit=10**7)) == set(files)
+
+    def test_an_upload_replaces_a_link_instead_of_writing_through_it(self, sandbox, folder):
+        administer(sandbox, "echo old >target; ln -s target link", cwd=folder)
+        sandbox.upload([File(f"{folder}/link", b"new\n")])
+        assert sandbox.exec("cat target link", cwd=folder).stdout == b"old\nnew\n"
+
+    def test_downloads_only_files_and_links(self, sandbox, folder):
+        administer(sandbox, "mkfifo pipe; mkdir dir; echo x >dir/inner; echo same >one; ln one two", cwd=folder)
+        files = sandbox.download(folder, ["pipe", "missing", "dir", "one", "two"], limit=1000)
+        assert set(files) == {File("one", b"same\n"), File("two", b"same\n")}
+
+    def test_a_download_keeps_to_its_limit_and_cuts_no_file(self, sandbox, folder):
+        administer(sandbox, "echo 12345 >a; echo 12345 >b; head -c 5000000 /dev/zero >big", cwd=folder)
+        assert list(sandbox.download(folder, ["a", "b", "big"], limit=11)) == [File("a", b"12345\n")]
+        assert len(list(sandbox.download(folder, ["a", "b"], limit=12))) == 2
+
+    def test_finds_every_kind_of_change(self, start):
+        with closing(start()) as sandbox:
+            root = sandbox.layout.workdir
+            before = sandbox.changes(root)
+            assert before.written.keys() == STARTING_FILES.keys()
+            script = """
+                set -e
+                echo new >added; ln -s same link; rm deleted; chmod +x mode; mv old new; mkdir -p .git; touch .git/x
+                cp -p stealthy "$NASDE_LOGS/times"; printf B >stealthy; touch -r "$NASDE_LOGS/times" stealthy
+            """
+            administer(sandbox, script, cwd=root)
+            changes = sandbox.changes(root, before.listing)
+        assert changes.added == {"added", "link", "new/file"}
+        assert list(changes.deleted) == ["deleted", "old/file"]
+        assert "mode" in changes.altered and "stealthy" in changes.written and "same" not in changes.altered
+
+    def test_a_missing_folder_has_no_files(self, sandbox, folder):
+        assert sandbox.changes(f"{folder}/missing").written == {}
+
+    def test_sandboxes_share_nothing_and_close_twice(self, start, sandbox, folder):
+        with closing(start()) as other:
+            assert other.start_key == sandbox.start_key
+            assert other.exec(f"test -e {folder.rpartition('/')[2]}").exit_code == 1
+            other.close()
+        assert sandbox.exec(f"test -d {folder}").exit_code == 0
+
+
+STARTING_FILES = dict.fromkeys(["same", "deleted", "mode", "stealthy", "old/file"], "A")
