@@ -81,7 +81,8 @@ def test_local_refuses_by_name_what_it_cannot_honour(bench):
         assert text in result.output
 
 
-def test_local_setup_prepares_the_workspace_and_is_no_change(bench):
+def test_local_setup_prepares_the_workspace_and_is_no_change(bench, tmp_path):
+    bench.env["NASDE_CACHE_DIR"] = str(tmp_path / "cache")
     setup = {"local": {"setup": ["cp README.md made", "touch ~/installed"]}}
     bench.task("good", test=passes_if("[ -e made ] && [ -e ~/installed ]"), nasde=setup)
     bench.task("bad", nasde={"local": {"setup": ["echo $((6 * 7)); exit 3"]}})
