@@ -18,12 +18,12 @@ from pytest_nasde.plugin.progress import Progress
 from pytest_nasde.plugin.run import Run, usage_error
 from pytest_nasde.reports import junit
 from pytest_nasde.reports.terminal import summary_lines
-from pytest_nasde.reports.text import one_line
+from pytest_nasde.reports.text import counted, dollars, one_line
 from pytest_nasde.results.records import Failure
 from pytest_nasde.results.store import RESULT, Trial
 from pytest_nasde.sandboxes.choice import sweep
 from pytest_nasde.trial.pipeline import add_up_usage, new_record
-from pytest_nasde.trial.status import Status
+from pytest_nasde.trial.status import Status, all_statuses
 
 
 class Controller:
@@ -32,6 +32,7 @@ class Controller:
         self._outlook: Outlook | None = None
         self._progress: Progress | None = None
         self._trials: dict[Path, list[Trial]] = {}
+        self._stopped_early = False
         self._ran: set[str] = set()
         self._crash: pytest.TestReport | None = None
         self.config.add_cleanup(lambda: _sweep_quietly(run.state))
@@ -103,6 +104,7 @@ class Controller:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if not self._outlook or self._outlook["stands_down"] or only_looks(self.config):
             return
+        self._stopped_early = bool(session.shouldfail) or session.exitstatus == pytest.ExitCode.INTERRUPTED
         for root, benchmark in self.run.benchmarks.items():
             job, variants = self.run.job(root), list(benchmark.variants)
             own = {Path(folder): trial for folder, trial in self._planned.items() if trial["root"] == str(root)}
@@ -122,6 +124,10 @@ class Controller:
             for line in summary_lines([trial.record for trial in trials]):
                 terminalreporter.write_line(line)
             terminalreporter.write_line(one_line(f"results: {shown(job)}"))
+        if self._stopped_early and (missing := len(self._planned) - sum(map(len, self._trials.values()))):
+            spent = sum(status["cost_usd"] for status in all_statuses(self.run.state) if status["activity"])
+            line = f"nasde: {missing} of {counted(len(self._planned), 'trial')} did not finish and went uncounted"
+            terminalreporter.write_line(line + (f", after spending at least {dollars(spent)}" if spent else ""))
 
     @property
     def _planned(self) -> dict[str, PlannedTrial]:

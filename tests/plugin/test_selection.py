@@ -56,6 +56,7 @@ def test_exit_first_starts_no_further_trial(bench, workers, most):
     assert result.code != 0
     assert 1 <= len(result.trials) <= most, result
     assert len(result.cases) == len(result.trials)
+    assert f"{8 - len(result.trials)} of 8 trials did not finish" in result.output
 
 
 def test_the_hidden_layout_keeps_results_inside_it(bench):

@@ -92,5 +92,6 @@ def test_progress_is_shown_and_a_signal_keeps_what_has_finished(bench, tmp_path,
     assert (result.code, result.outcomes) == (2, {"a__oracle__1": "passed"}), result
     assert [(case.name, case.outcome) for case in result.cases] == [("tasks.a.task.toml::trial[oracle]", "passed")]
     assert "100% (1/1)" in seen
+    assert "1 of 2 trials did not finish" in seen
     assert "Traceback" not in seen
     assert agents() == []
