@@ -12,6 +12,11 @@ def starts_from(bench, name, condition, *, files=None, **source):
     bench.task(name, test=test, files=files, nasde={"source": {"path": None, **source}})
 
 
+def serve_ssh_locally(bench, tmp_path):
+    ssh = write(tmp_path, {"ssh": 'for last; do :; done; exec sh -c "$last"\n'}) / "ssh"
+    bench.env |= {"GIT_SSH_COMMAND": f"sh {ssh}", "GIT_SSH_VARIANT": "simple"}
+
+
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
@@ -37,8 +42,7 @@ def test_every_form_of_source_gives_the_pinned_tree_and_nothing_later(bench, rep
     git(repository, "branch", "--force", "main", first)
     write(repository, {".git/hooks/post-index-change": f"#!/bin/sh\ntouch '{repository}/hook-ran'\n"})
     (repository / ".git/hooks/post-index-change").chmod(0o755)
-    ssh = write(tmp_path, {"ssh": 'for last; do :; done; exec sh -c "$last"\n'}) / "ssh"
-    bench.env |= {"GIT_SSH_COMMAND": f"sh {ssh}", "GIT_SSH_VARIANT": "simple"}
+    serve_ssh_locally(bench, tmp_path)
     url = repository.as_uri()
     forms = {
         "local": (str(repository), first),
@@ -129,3 +133,20 @@ def test_hand_written_dockerfiles_end_with_one_commit(docker_bench, repository, 
         condition = f"grep -qx one {target}/version && [ ! -e inner/.git ]"
         starts_from(docker_bench, name, condition, files=files, git=repository.as_uri(), ref="v1")
     assert len(commits(docker_bench.run("nop"))) == 3
+
+
+def test_a_remote_source_cannot_pull_in_a_repository_of_this_machine(bench, repository, tmp_path):
+    parent = tmp_path / "parent"
+    commit(parent, {})
+    git(parent, "submodule", "--quiet", "add", str(repository), "lib")
+    commit(parent, {})
+    serve_ssh_locally(bench, tmp_path)
+    starts_from(bench, "task", "true", git=f"git@example.invalid:{parent}")
+    assert "submodule lib names" in bench.run("nop").record.error.message
+
+
+def test_the_source_is_in_the_fingerprint_beside_a_prebuilt_image(bench):
+    bench.task(environment={"docker_image": IMAGE})
+    old = bench.run("nop").record.fingerprints.task
+    bench.write({"app/README.md": "Changed.\n"})
+    assert bench.run("nop").record.fingerprints.task != old
