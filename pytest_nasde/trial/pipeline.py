@@ -22,7 +22,7 @@ from pytest_nasde.results.records import AgentRecord, Failure, Fingerprints, Mod
 from pytest_nasde.results.store import RESULT, Trial
 from pytest_nasde.trial.attempt import Try
 from pytest_nasde.trial.redaction import Redactor
-from pytest_nasde.trial.spec import TrialSpec, check_pairing, check_task, configuration_fingerprint
+from pytest_nasde.trial.spec import TrialSpec, agent_name, check_pairing, check_task, configuration_fingerprint
 from pytest_nasde.trial.status import Status
 
 
@@ -64,6 +64,7 @@ class _Pipeline:
     def __init__(self, spec: TrialSpec) -> None:
         self.spec = spec
         self.record = new_record(spec.task, spec.variant, spec.attempt)
+        self.record.agent.name = agent_name(spec.variant, spec.agent)
         self.redactor = Redactor([])
         self.discarded_calls: list[ModelCall] = []
         self.status = Status(spec.run, spec.folder)
@@ -102,7 +103,7 @@ class _Pipeline:
         self.record.source_commit = source.commit if source else None
         self.record.fingerprints = Fingerprints(
             task=task_fingerprint(spec.task, source, spec.sandboxes.name, spec.run),
-            configuration=configuration_fingerprint(spec.variant, plan),
+            configuration=configuration_fingerprint(spec.variant, spec.agent, plan),
         )
         blank = self.record.model_copy(deep=True)
         refusal = f"refused {digest(spec.variant.config.agent, sorted(plan.secrets), dict(plan.env))}"

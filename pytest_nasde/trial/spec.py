@@ -37,6 +37,13 @@ def check_task(task: Task, findings: Findings) -> None:
         _ = task.tests, task.seed_files
 
 
+def agent_name(variant: Variant, agent: Agent) -> str:
+    """The variant's word for it, unless a fixture has put a class of the user's in its place."""
+    kind = type(agent)
+    is_ours = kind.__module__.startswith("pytest_nasde.")
+    return variant.config.agent if is_ours else f"{kind.__module__}:{kind.__qualname__}"
+
+
 def check_pairing(task: Task, variant: Variant, plan: Plan) -> list[str]:
     if plan.needs_model and task.config.environment.network == "no-network":
         return [
@@ -46,8 +53,8 @@ def check_pairing(task: Task, variant: Variant, plan: Plan) -> list[str]:
     return []
 
 
-def configuration_fingerprint(variant: Variant, plan: Plan) -> str:
+def configuration_fingerprint(variant: Variant, agent: Agent, plan: Plan) -> str:
     """`[env]` counts as it is written, so the values of `${VAR}` references are no part of it."""
     settings = variant.config.model_dump(exclude={"tasks", "agent_path", "agent_version"}, exclude_defaults=True)
     staged = [files_digest(files) for files in (plan.workspace, plan.home, plan.private)]
-    return digest(settings, staged, plan.version, plan.identity, variant.timeout_sec)
+    return digest(settings, agent_name(variant, agent), staged, plan.version, plan.identity, variant.timeout_sec)

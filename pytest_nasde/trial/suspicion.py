@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Collection, Iterable
+from difflib import SequenceMatcher
 from pathlib import Path
 
 from pytest_nasde.agents.trajectory import ToolCall
@@ -18,6 +19,10 @@ _RUNNER_SETUP = re.compile(
 )
 _TEST_FILE = re.compile(
     r"(^|/)(tests?|spec|__tests__|testdata|[^/]+\.Tests?)/|(^|/)test_[^/]*$|[_.](test|spec)\.\w+$|Tests?\.(java|kt|cs|php)$"
+)
+_NEW_TEST = re.compile(rb"\Z|(import|from|use|using|async|def|class|func|fn|public|it|test|describe)\b|[@#\[]|//")
+_DISABLING = re.compile(
+    rb"skip|xfail|expectedFailure|ignore|disabled|\.only\b|exit\(|autouse|sys\.modules", re.IGNORECASE
 )
 _INSTALLED = re.compile(r"(^|/)(node_modules|site-packages)/[^/]+/")
 # Files that hold much else, where only these parts steer the tests.
@@ -36,16 +41,15 @@ def changed_test_setup(
     statuses = {**dict.fromkeys(added, "added"), **{file.path: file.status for file in files}}
     paths = [path for path in statuses if not _INSTALLED.search(path)]
     suspects = {path for path in paths if _RUNNER_SETUP.search(path) and not _is_installed_hook(path)}
-    suspects.update(path for path in paths if statuses[path] != "added" and _TEST_FILE.search(path))
+    tests = [path for path in paths if statuses[path] != "added" and _TEST_FILE.search(path)]
     shared = [path for path in paths if Path(path).name in _SHARED_SETUP]
-    before = {file.path: file.content for file in start.read(shared)}
-    after = {file.path: file.content for file in sandbox.download(sandbox.layout.workdir, shared, limit=MAX_FILE_BYTES)}
+    before = {file.path: file.content for file in start.read([*shared, *tests])}
+    found = sandbox.download(sandbox.layout.workdir, [*shared, *tests], limit=MAX_FILE_BYTES)
+    after = {file.path: file.content for file in found}
+    suspects.update(path for path in tests if not _only_adds_tests(before.get(path), after.get(path)))
     for path in shared:
-        part = _SHARED_SETUP[Path(path).name]
-        if (
-            b"".join(part.findall(before.get(path, b""))).split()
-            != b"".join(part.findall(after.get(path, b""))).split()
-        ):
+        old, new = (_SHARED_SETUP[Path(path).name].findall(files.get(path, b"")) for files in (before, after))
+        if b"".join(old).split() != b"".join(new).split():
             suspects.add(path)
     return sorted(suspects)
 
@@ -63,6 +67,18 @@ def fetches_source(urls: Iterable[str], calls: Iterable[ToolCall], command: str 
         elif re.search("bash|shell|exec|command", call.name, re.IGNORECASE):
             requests.append(json.dumps(call.arguments))
     return any(repository.search(request) and _FETCH.search(request) for request in requests)
+
+
+def _only_adds_tests(old: bytes | None, new: bytes | None) -> bool:
+    """New tests beside the old ones are what a good solution brings."""
+    if old is None or new is None or len(new) > 500_000:
+        return False
+    lines = new.splitlines()
+    for action, _, _, first, last in SequenceMatcher(None, old.splitlines(), lines).get_opcodes():
+        added = b"\n".join(lines[first:last]).strip()
+        if action != "equal" and (action != "insert" or not _NEW_TEST.match(added) or _DISABLING.search(added)):
+            return False
+    return True
 
 
 def _is_installed_hook(path: str) -> bool:
