@@ -45,6 +45,7 @@ class Fault(StrEnum):
     RATE_LIMIT = "rate_limit"
     REWARD = "reward"
     SETUP = "setup"
+    TREATMENT = "treatment"
 
 
 class InfrastructureError(Exception):

@@ -3,13 +3,18 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from functools import cached_property
+from pathlib import Path
+from typing import ClassVar, Protocol
 
 from pytest_nasde.agents.trajectory import Trajectory
+from pytest_nasde.benchmark.equipment import Equipment, equip
 from pytest_nasde.benchmark.files import File
+from pytest_nasde.benchmark.mcp import McpServer
 from pytest_nasde.benchmark.task import Task
+from pytest_nasde.benchmark.variables import expand
 from pytest_nasde.benchmark.variant import Variant
-from pytest_nasde.errors import InfrastructureError
+from pytest_nasde.errors import ConfigError, Findings, InfrastructureError
 from pytest_nasde.results.records import ModelCall
 from pytest_nasde.sandboxes.base import Finished, Platform, Sandbox, Sink, Tool
 
@@ -25,12 +30,16 @@ class Plan:
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
     secrets: frozenset[str] = field(default=frozenset(), repr=False)
     workspace: Sequence[File] = ()
-    home: Sequence[File] = ()
+    outside: Sequence[File] = ()
+    """Their paths are absolute or start with `~/`."""
     private: Sequence[File] = ()
     """Relative to `Session.private`."""
     logins: Sequence[File] = ()
     """Like `private`, but no part of the fingerprint."""
     tools: Callable[[Platform], Sequence[Tool]] | None = None
+    equipment: Equipment = field(default_factory=Equipment)
+    context_tokens: int = 0
+    max_attempts: int | None = None
     identity: object = None
     """Anything else, JSON-like, that makes this configuration differ from another."""
 
@@ -41,6 +50,7 @@ class Session:
 
     task: Task
     variant: Variant
+    attempt: int
     plan: Plan
     sandbox: Sandbox
     home: str
@@ -50,6 +60,7 @@ class Session:
     stdout_log: Sink
     stderr_log: Sink
     report_spending: Callable[[Sequence[ModelCall]], None]
+    apply_patch: Callable[[Path], None]
     finished: list[Finished] = field(default_factory=list)
 
     def exec(
@@ -74,6 +85,33 @@ class Session:
         self.finished.append(done)
         return done
 
+    def write(self, files: Mapping[str, str]) -> None:
+        """For settings that are only known now. The paths are absolute, and the files belong to the agent's user."""
+        self.sandbox.upload(
+            [File(path, text.encode()) for path, text in files.items()], user=self.task.config.agent.user
+        )
+
+    @cached_property
+    def server_variables(self) -> dict[str, str]:
+        """What the `${VAR}` references in MCP servers stand for."""
+        layout, equipment = self.sandbox.layout, self.plan.equipment
+        own = {"HOME": self.home, "PWD": layout.workdir, "CLAUDE_PROJECT_DIR": layout.workdir, **layout.variables}
+        if any("${PATH" in text for server in equipment.servers.values() for text in server.texts()):
+            own["PATH"] = self.sandbox.exec('printf %s "$PATH"', env=self.plan.env).stdout.decode(errors="replace")
+        return equipment.variables | own
+
+    def servers(self) -> dict[str, McpServer]:
+        """The MCP servers as the agent is to start or reach them, secrets included."""
+        equipment, servers = self.plan.equipment, {}
+        for name, declared in equipment.servers.items():
+            server = declared.rewritten(
+                lambda text: expand({"": text}, self.server_variables, "", inline=True).values[""]
+            )
+            if server.url and name in equipment.host_servers:
+                server = server.model_copy(update={"url": self.sandbox.reach(server.url)})
+            servers[name] = server
+        return servers
+
     @property
     def timed_out(self) -> bool:
         return any(done.timed_out for done in self.finished)
@@ -85,6 +123,12 @@ class AgentRun:
     reply: str = ""
     version: str | None = None
     marks: dict[str, str] = field(default_factory=dict)
+    loaded: dict[tuple[str, str], bool] = field(default_factory=dict)
+    """By kind (`skill`, `mcp_server` or `plugin`) and name, as far as the CLI says."""
+    shows_use: bool = False
+    """Whether the trajectory's tool calls name the skills and servers that they use."""
+    permission_denials: list[str] = field(default_factory=list)
+    replayed: str | None = None
     fault: InfrastructureError | None = None
     """Returned instead of raised, so that what was spent before it still counts."""
 
@@ -99,7 +143,38 @@ class Agent(Protocol):
 class BaseAgent:
     """Plans what every variant carries. A subclass adds `run`."""
 
+    skills_folder: ClassVar[str | None] = "~/.agents/skills"
+    """None if the agent has no skills."""
+    loads_plugins: ClassVar[bool] = False
+    """Otherwise a plugin's skills are staged like any other."""
+
     def plan(self, task: Task, variant: Variant) -> Plan:
-        variables = variant.variables()
-        workspace = [File(name, text.encode()) for name, text in variant.instructions.items()]
-        return Plan(env=variables.values, secrets=variables.from_host, workspace=workspace)
+        findings = Findings()
+        with findings.gathering():
+            variables = variant.variables()
+        with findings.gathering():
+            equipment = equip(task, variant)
+        findings.raise_problems()
+        files = [*equipment.files, *self._skill_files(equipment, variant)]
+        outside = [file for file in files if file.path.startswith(("~/", "/"))]
+        return Plan(
+            env=variables.values,
+            secrets=variables.from_host.union(equipment.variables.values()),
+            workspace=[file for file in files if not file.path.startswith(("~/", "/"))],
+            outside=outside,
+            equipment=equipment,
+            context_tokens=equipment.context_tokens(),
+        )
+
+    def _skill_files(self, equipment: Equipment, variant: Variant) -> list[File]:
+        skills = [skill for skill in equipment.skills if not (skill.plugin and self.loads_plugins)]
+        if skills and self.skills_folder is None:
+            raise ConfigError(
+                f"{variant.where}: {variant.config.agent} cannot use skills, such as {skills[0].full_name!r}"
+            )
+        for names in ([skill.name for skill in skills], [skill.declared_name for skill in skills]):
+            if twice := next((name for name in names if names.count(name) > 1), None):
+                raise ConfigError(
+                    f"{variant.where}: two skills are named {twice!r}, and only one would load; rename one"
+                )
+        return [file.under(f"{self.skills_folder}/{skill.name}") for skill in skills for file in skill.files]

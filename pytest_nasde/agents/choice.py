@@ -7,19 +7,29 @@ from pytest_nasde.agents.base import Agent
 from pytest_nasde.benchmark.documents import suggest
 from pytest_nasde.benchmark.variant import Variant
 from pytest_nasde.errors import ConfigError
+from pytest_nasde.host.imports import instantiate
 
 BUILT_IN = {
     "claude": "claude:Claude",
+    "codex": "codex:Codex",
+    "gemini": "gemini:Gemini",
+    "aider": "aider:Aider",
+    "cursor": "cursor:Cursor",
     "command": "scripts:Command",
-    "nop": "scripts:Nop",
     "oracle": "scripts:Oracle",
+    "nop": "scripts:Nop",
+    "replay": "replay:Replay",
 }
 
 
 def choose_agent(variant: Variant) -> Agent:
     name = variant.config.agent
+    if ":" in name:
+        return cast(Agent, instantiate(name, variant.project.root, f"{variant.where}: agent", "plan", "run"))
     if name not in BUILT_IN:
-        raise ConfigError(f"{variant.where}: agent: {name!r} is not supported; {suggest(name, list(BUILT_IN))}")
+        raise ConfigError(
+            f"{variant.where}: agent: {name!r} is not supported; {suggest(name, [*BUILT_IN, 'module:Class'])}"
+        )
     if variant.config.command and name != "command":
         raise ConfigError(f'{variant.where}: command: would not be run by {name}; set agent = "command", or remove it')
     return cast(Agent, pkgutil.resolve_name(f"{__package__}.{BUILT_IN[name]}")())

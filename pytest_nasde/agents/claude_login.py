@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 
+from pytest_nasde.agents.cli import Login
 from pytest_nasde.benchmark.documents import read_document
 from pytest_nasde.benchmark.files import File
 from pytest_nasde.errors import ConfigError
@@ -29,13 +29,6 @@ _VERTEX = (
     "ANTHROPIC_VERTEX_BASE_URL",
     "CLAUDE_CODE_SKIP_VERTEX_AUTH",
 )
-
-
-@dataclass(frozen=True)
-class Login:
-    env: dict[str, str] = field(repr=False)
-    secrets: frozenset[str] = field(repr=False)
-    files: list[File] = field(default_factory=list)
 
 
 def claude_login(host: Mapping[str, str], own: Mapping[str, str], where: str) -> Login:

@@ -1,5 +1,7 @@
 """Makes a trajectory, usage and an ending out of Claude Code's events."""
 
+import json
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from datetime import datetime
@@ -8,6 +10,7 @@ from typing import Any
 from pytest_nasde.agents.base import AgentRun
 from pytest_nasde.agents.events import Event, TextBudget, model_fault
 from pytest_nasde.agents.trajectory import Step, ToolCall, Trajectory
+from pytest_nasde.benchmark.equipment import Equipment
 from pytest_nasde.errors import Fault, InfrastructureError
 from pytest_nasde.results.records import ModelCall, Tokens
 from pytest_nasde.sandboxes.base import Finished, Stop
@@ -17,7 +20,10 @@ _RETRIES_BEFORE_ANY_ANSWER = 2
 
 
 class ClaudeStream:
-    def __init__(self, report_spending: Callable[[Sequence[ModelCall]], None] = lambda calls: None) -> None:
+    def __init__(self, equipment: Equipment, report_spending: Callable[[Sequence[ModelCall]], None]) -> None:
+        self._equipment = equipment
+        self._loaded: dict[tuple[str, str], bool] = {}
+        self._denials: list[str] = []
         self.init: Event = {}
         self.result: Event = {}
         self._trajectory = Trajectory()
@@ -33,6 +39,10 @@ class ClaudeStream:
         match event["type"], event.get("subtype"):
             case "system", "init":
                 self.init = event
+                self._loaded = _loaded(event, self._equipment)
+                # Nothing is paid for an arm that lacks its treatment.
+                if not all(self._loaded.values()) and not self._calls:
+                    raise Stop
             case "system", "api_retry":
                 self._retry(event)
             case "assistant", _ if event["message"]["model"] != "<synthetic>":
@@ -42,6 +52,7 @@ class ClaudeStream:
             case "result", _:
                 # Totals are cumulative, and there is one result more for each subagent run in the background.
                 self.result = event
+                self._denials += [str(denial["tool_name"]) for denial in event.get("permission_denials", [])]
                 self._totals = {
                     name: (str(usage.get("canonicalModel") or name), _total_tokens(usage))
                     for name, usage in event["modelUsage"].items()
@@ -63,6 +74,7 @@ class ClaudeStream:
         trajectory.other_calls = outside_steps + self._unseen_usage()
         last_words = next((step.message for step in reversed(trajectory.steps) if step.message), "")
         run = AgentRun(trajectory, last_words, _text_or_none(self.init.get("claude_code_version")))
+        run.loaded, run.shows_use, run.permission_denials = self._loaded, True, self._denials
         reason, said = self.result.get("terminal_reason"), self._shorten(str(self.result.get("result") or ""))
         status = self.result.get("api_error_status")
         if reason == "max_turns" or self.result.get("subtype") == "error_max_turns":
@@ -104,8 +116,19 @@ class ClaudeStream:
                 step.reasoning += self._shorten(block["thinking"])
             elif block["type"] == "tool_use":
                 tool_call = ToolCall(str(block["id"]), str(block["name"]), dict(block["input"]))
+                self._name_what_it_uses(tool_call)
                 self._tool_calls[tool_call.id] = tool_call
                 step.tool_calls.append(tool_call)
+
+    def _name_what_it_uses(self, call: ToolCall) -> None:
+        equipment = self._equipment
+        if call.name == "Skill":
+            asked = str(call.arguments.get("skill")).removeprefix("/")
+            known = (skill.full_name for skill in equipment.skills if asked in {skill.name, skill.declared_name})
+            call.skill = asked if any(asked == skill.full_name for skill in equipment.skills) else next(known, asked)
+        for name in equipment.servers:
+            if call.name.startswith(f"mcp__{re.sub(r'[^A-Za-z0-9_-]', '_', _server_name(name, equipment))}__"):
+                call.server = name
 
     def _steps_under(self, parent: str | None) -> list[Step]:
         if not parent:
@@ -143,6 +166,30 @@ class ClaudeStream:
             if rest != Tokens() and rest.input >= rest.cached + rest.cache_write:
                 unseen.append(ModelCall(model=name, tokens=rest, is_sum=True))
         return unseen
+
+
+def _server_name(name: str, equipment: Equipment) -> str:
+    plugin = equipment.plugin_of(name)
+    return f"plugin:{plugin}:{name}" if plugin else name
+
+
+def _loaded(init: Event, equipment: Equipment) -> dict[tuple[str, str], bool]:
+    loaded = {}
+    for skill in equipment.skills:
+        names = {skill.full_name, skill.full_name.removesuffix(skill.name) + skill.declared_name}
+        listed = not names.isdisjoint(init["skills"])
+        # The list leaves out a skill that only the model may call, or that waits for certain files to be touched.
+        if listed or not re.search(rb"^(user-invocable|paths)\s*:", skill.files[0].content, re.MULTILINE):
+            loaded["skill", skill.full_name] = listed
+    statuses = {server["name"]: server["status"] for server in init["mcp_servers"]}
+    for name in equipment.servers:
+        if (status := statuses.get(_server_name(name, equipment))) != "pending":
+            loaded["mcp_server", name] = status == "connected"
+    troubles = json.dumps(init.get("plugin_errors", []))
+    for plugin in equipment.plugins:
+        listed = any(entry["name"] == plugin.name for entry in init["plugins"])
+        loaded["plugin", plugin.name] = listed and f'"{plugin.name}@' not in troubles and plugin.root not in troubles
+    return loaded
 
 
 def _request_tokens(usage: Event) -> Tokens:

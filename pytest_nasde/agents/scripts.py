@@ -1,10 +1,9 @@
 """Agents that are only a script: `command`, `oracle` and `nop`."""
 
-from dataclasses import replace
-
 from pytest_nasde.agents.base import AgentRun, BaseAgent, Plan, Session
 from pytest_nasde.agents.trajectory import Step, Trajectory
 from pytest_nasde.benchmark.files import files_digest
+from pytest_nasde.benchmark.mcp import mcp_json
 from pytest_nasde.benchmark.task import Task
 from pytest_nasde.benchmark.variant import Variant
 from pytest_nasde.errors import ConfigError, Fault, InfrastructureError
@@ -23,6 +22,9 @@ class Command(BaseAgent):
         config = session.variant.config
         given = {"NASDE_MODEL": config.model, "NASDE_EFFORT": config.reasoning_effort}
         env = {name: value for name, value in given.items() if value}
+        if session.plan.equipment.servers:
+            env["NASDE_MCP_CONFIG"] = f"{session.private}/mcp.json"
+            session.write({env["NASDE_MCP_CONFIG"]: mcp_json(session.servers())})
         printed = bytearray()
 
         def keep_end(data: bytes) -> None:
@@ -39,12 +41,13 @@ class Command(BaseAgent):
         return run
 
 
-class Oracle(BaseAgent):
+class Oracle:
     def plan(self, task: Task, variant: Variant) -> Plan:
-        plan, own = super().plan(task, variant), task.variables("solution")
-        env, secrets = {**plan.env, **own.values}, plan.secrets | own.from_host
+        given, own = variant.variables(), task.variables("solution")
         identity = (files_digest(task.solution), task.config.solution.env)
-        return replace(plan, trusted=True, env=env, secrets=secrets, identity=identity)
+        return Plan(
+            trusted=True, env=given.values | own.values, secrets=given.from_host | own.from_host, identity=identity
+        )
 
     def run(self, session: Session) -> AgentRun:
         folder, files = session.sandbox.layout.solution, session.task.solution
@@ -53,9 +56,9 @@ class Oracle(BaseAgent):
         return AgentRun()
 
 
-class Nop(BaseAgent):
+class Nop:
     def plan(self, task: Task, variant: Variant) -> Plan:
-        return replace(super().plan(task, variant), trusted=True)
+        return Plan(trusted=True)
 
     def run(self, session: Session) -> AgentRun:
         return AgentRun()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from pytest_nasde.results.pricing import total_cost
 from pytest_nasde.results.records import AgentRecord, ModelCall, Tokens
@@ -18,6 +18,10 @@ class ToolCall:
     result: str | None = None
     subagent: str | None = None
     """A key of `Trajectory.subagents`."""
+    skill: str | None = None
+    """The full name of the variant's skill that this call loads."""
+    server: str | None = None
+    """The MCP server whose tool this is."""
 
 
 @dataclass
@@ -37,6 +41,14 @@ class Trajectory:
     other_calls: list[ModelCall] = field(default_factory=list)
     """Requests that belong to no step, such as a CLI's own summaries."""
     session_id: str | None = None
+
+    @classmethod
+    def from_atif(cls, document: dict[str, Any]) -> Self:
+        """What one of our own documents says was done. The model calls are left out: they were paid for once."""
+        subagents = {
+            own["trajectory_id"]: _read_steps(own["steps"]) for own in document.get("subagent_trajectories", [])
+        }
+        return cls(_read_steps(document["steps"][1:]), subagents, session_id=document.get("session_id"))
 
     def all_steps(self) -> Iterator[Step]:
         for steps in (self.steps, *self.subagents.values()):
@@ -72,7 +84,7 @@ class Trajectory:
         return [self._step(number, step) for number, step in enumerate(steps, 1)]
 
     def _step(self, number: int, step: Step) -> dict[str, Any]:
-        calls = [{"tool_call_id": c.id, "function_name": c.name, "arguments": c.arguments} for c in step.tool_calls]
+        calls = [_tool_call(call) for call in step.tool_calls]
         results = [self._result(call) for call in step.tool_calls if call.result is not None or call.subagent]
         return _present(
             step_id=number,
@@ -89,6 +101,27 @@ class Trajectory:
     def _result(self, call: ToolCall) -> dict[str, Any]:
         reference = [{"trajectory_id": call.subagent}] if self.subagents.get(call.subagent or "") else None
         return _present(source_call_id=call.id, content=call.result, subagent_trajectory_ref=reference)
+
+
+def _tool_call(call: ToolCall) -> dict[str, Any]:
+    extra = _present(skill=call.skill, server=call.server) or None
+    return _present(tool_call_id=call.id, function_name=call.name, arguments=call.arguments, extra=extra)
+
+
+def _read_steps(documents: list[dict[str, Any]]) -> list[Step]:
+    steps = []
+    for step in documents:
+        results = {result["source_call_id"]: result for result in step.get("observation", {}).get("results", [])}
+        calls = []
+        for call in step.get("tool_calls", []):
+            result = results.get(call["tool_call_id"], {})
+            subagent = result.get("subagent_trajectory_ref", [{}])[0].get("trajectory_id")
+            named = (call["tool_call_id"], call["function_name"], call["arguments"])
+            calls.append(ToolCall(*named, result.get("content"), subagent, **call.get("extra", {})))
+        steps.append(
+            Step(step["source"], step["message"], step.get("reasoning_content", ""), step.get("timestamp"), calls)
+        )
+    return steps
 
 
 def _metrics(call: ModelCall) -> dict[str, Any]:

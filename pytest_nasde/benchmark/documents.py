@@ -81,7 +81,10 @@ def read_text(path: Path) -> str:
 
 
 def read_document(path: Path) -> Any:
-    text = read_text(path)
+    return parse_document(read_text(path), path)
+
+
+def parse_document(text: str, path: Path) -> Any:
     try:
         return tomllib.loads(text) if path.suffix == ".toml" else json.loads(text, object_pairs_hook=_unique_keys)
     except (ValueError, RecursionError) as error:

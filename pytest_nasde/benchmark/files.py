@@ -69,6 +69,19 @@ def read_file(source: Path, path: str) -> File:
     return File(path, content, executable=bool(source.stat().st_mode & 0o100))
 
 
+def write_folder(files: Iterable[File], folder: Path) -> None:
+    """For files of the user's own, whose paths and links are trusted."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for file in files:
+        target = folder / file.path
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if file.is_link:
+            target.symlink_to(os.fsdecode(file.content))
+        else:
+            target.write_bytes(file.content)
+            target.chmod(0o755 if file.executable else 0o644)
+
+
 def files_digest(files: Iterable[File]) -> str:
     return digest(sorted((f.path, hashlib.sha256(f.content).hexdigest(), f.executable, f.is_link) for f in files))
 

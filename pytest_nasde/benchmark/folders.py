@@ -57,7 +57,8 @@ def enclosing_benchmark(path: Path) -> Path | None:
 def holds_no_tests(folder: Path) -> bool:
     """Results, and variants' skills, hold Python files that must never be imported on the host."""
     if folder.name in {"jobs", "variants"} and is_benchmark(folder.parent):
-        return True
+        # With .nasde/, a `jobs` beside it is the project's own.
+        return folder.name == "variants" or not (folder.parent / ".nasde").is_dir()
     return (folder / ".nasde-job").is_file()
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from pytest_nasde.benchmark.documents import check_file_names, load, read_text, shown
+from pytest_nasde.benchmark.documents import check_file_names, parse_document, read_text, shown, validate
 from pytest_nasde.benchmark.files import File, read_folder
 from pytest_nasde.benchmark.project import Project
 from pytest_nasde.benchmark.task_file import TaskFile
@@ -18,6 +18,7 @@ _CANARY_LINES = re.compile(
     r"\A(?:[ \t]*(?:#.*canary.*(?:\bguid\b|\bstring\b|[0-9a-f]{8}-).*|<!--.*canary.*-->[ \t]*)(?:\n+|\Z))+",
     re.IGNORECASE,
 )
+_GENERATED_BLOCK = re.compile(r"^# >>> nasde plugin.*?^# <<< nasde plugin[^\n]*", re.MULTILINE | re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -97,8 +98,6 @@ class Task:
             "network_mode: a different network for one phase is": phase_modes - {environment.network},
             "environment/docker-compose.yaml: compose sidecars are": self._has_compose_file(),
             "trajectory.json: starting from an earlier trajectory is": (self.folder / "trajectory.json").exists(),
-            "environment.mcp_servers: MCP servers are": environment.mcp_servers,
-            "nasde.plugin: plugins are": config.nasde.plugin,
             "nasde.check: checks are": config.nasde.check,
         }
         return [f"{self.where}: {feature} not supported yet" for feature, value in used.items() if value]
@@ -120,7 +119,10 @@ class Task:
 def load_task(folder: Path, project: Project, findings: Findings) -> Task:
     own, config, instruction = Findings(), TaskFile(), ""
     with own.gathering():
-        config = load(folder / "task.toml", TaskFile, findings)
+        path = folder / "task.toml"
+        config = validate(
+            parse_document(without_generated_blocks(read_text(path)), path), TaskFile, shown(path), findings
+        )
     if not (config.steps or (folder / "steps").is_dir()):
         with own.gathering():
             instruction = _read_instruction(folder / "instruction.md")
@@ -135,6 +137,11 @@ def load_task(folder: Path, project: Project, findings: Findings) -> Task:
             check_file_names(folder / part, [name])
     own.raise_problems()
     return Task(folder.name, folder, config, instruction, project)
+
+
+def without_generated_blocks(text: str) -> str:
+    """nasde-toolkit writes a task's plugin into task.toml and the Dockerfile, where it would reach every arm."""
+    return _GENERATED_BLOCK.sub(lambda block: "\n" * block[0].count("\n"), text)
 
 
 def _read_instruction(path: Path) -> str:

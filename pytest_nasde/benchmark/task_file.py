@@ -18,6 +18,7 @@ from pytest_nasde.benchmark.documents import (
     Variables,
     Word,
 )
+from pytest_nasde.benchmark.mcp import NamedMcpServer
 
 NetworkMode = Literal["public", "no-network", "allowlist"]
 
@@ -96,7 +97,7 @@ class Environment(Networked):
     skills_dir: str | None = None
     allow_internet: bool | None = None
     healthcheck: Healthcheck | None = None
-    mcp_servers: list[dict[str, Any]] = Field(default_factory=list)
+    mcp_servers: list[NamedMcpServer] = Field(default_factory=list)
 
     @model_validator(mode="after")
     def _sizes_agree(self) -> Self:
@@ -139,6 +140,14 @@ class TaskLocal(Table):
     setup: Texts = Field(default_factory=list)
 
 
+class PluginReference(Table):
+    path: Word
+    ref: Trimmed = ""
+    install_root: SandboxPath | Literal[""] = ""
+    build: Trimmed = ""
+    env: Variables = Field(default_factory=dict)
+
+
 class Protection(Table):
     protect: Texts = Field(default_factory=list)
 
@@ -147,7 +156,7 @@ class Nasde(Table):
     source: Source = Field(default_factory=Source)
     docker: TaskDocker = Field(default_factory=TaskDocker)
     local: TaskLocal | None = None
-    plugin: dict[str, Any] | None = None
+    plugin: PluginReference | None = None
     pass_threshold: Number = 1
     nop_passes: bool = False
     verifier: Protection = Field(default_factory=Protection)

@@ -2,14 +2,16 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import Field, field_validator
 
 from pytest_nasde.benchmark.documents import (
+    Positive,
     PositiveCount,
     Table,
     Texts,
+    Trimmed,
     Variables,
     Word,
     check_file_names,
@@ -18,13 +20,21 @@ from pytest_nasde.benchmark.documents import (
     shown,
     validate,
 )
+from pytest_nasde.benchmark.harbor_config import apply_harbor_config
+from pytest_nasde.benchmark.mcp import McpServer
 from pytest_nasde.benchmark.project import Project
 from pytest_nasde.benchmark.task import Task
+from pytest_nasde.benchmark.task_file import PluginReference
 from pytest_nasde.benchmark.variables import Expanded, expand
 from pytest_nasde.errors import ConfigError, Findings
 
 BUILT_IN_VARIANTS = ("oracle", "nop")
 INSTRUCTION_FILES = {"CLAUDE.md": "claude", "AGENTS.md": "codex", "GEMINI.md": "gemini"}
+
+
+class SkillReference(Table):
+    path: Word
+    ref: Trimmed = ""
 
 
 class VariantFile(Table):
@@ -39,10 +49,13 @@ class VariantFile(Table):
     env: Variables = Field(default_factory=dict)
     repo_config: Literal["hide", "keep"] = "hide"
     plugins: bool = True
-    files: dict[str, Any] = Field(default_factory=dict)
-    skill: list[dict[str, Any]] = Field(default_factory=list)
-    plugin: list[dict[str, Any]] = Field(default_factory=list)
-    mcp_servers: dict[str, Any] = Field(default_factory=dict)
+    files: dict[Word, Word] = Field(default_factory=dict)
+    skill: list[SkillReference] = Field(default_factory=list)
+    plugin: list[PluginReference] = Field(default_factory=list)
+    mcp_servers: dict[str, McpServer] = Field(default_factory=dict)
+    timeout_sec: Positive | None = None
+    replay: Word | None = None
+    replay_variant: Word | None = None
 
     @field_validator("env")
     @classmethod
@@ -70,7 +83,6 @@ class Variant:
     instructions: dict[str, str] = field(repr=False)
     """The text of CLAUDE.md and its like, by file name."""
     project: Project = field(repr=False)
-    timeout_sec: float | None = None
 
     @property
     def where(self) -> str:
@@ -85,12 +97,6 @@ class Variant:
     def host_path(self, written: str) -> Path:
         return ((self.folder or self.project.root) / Path(written).expanduser()).resolve()
 
-    def unsupported(self) -> list[str]:
-        used = [key for key in ("files", "skill", "plugin", "mcp_servers") if getattr(self.config, key)]
-        parts = ("skills", "agents_skills", "gemini_skills", "claude_config.json", "harbor_config.json")
-        used += [name for name in parts if self.folder and (self.folder / name).exists()]
-        return [f"{self.where}: {name} is not supported yet" for name in used]
-
 
 def load_variant(name: str, folder: Path | None, project: Project, overrides: Overrides, findings: Findings) -> Variant:
     own = Findings()
@@ -103,22 +109,22 @@ def load_variant(name: str, folder: Path | None, project: Project, overrides: Ov
         with own.gathering():
             check_file_names(folder, ["variant.toml", *INSTRUCTION_FILES])
     with own.gathering():
-        config = _read_config(name, folder, findings)
+        config = _read_config(name, folder, project.root, findings)
     own.raise_problems()
-    given = {"model": overrides.model, "reasoning_effort": overrides.effort}
+    given = {"model": overrides.model, "reasoning_effort": overrides.effort, "timeout_sec": overrides.timeout_sec}
     config = config.model_copy(update={key: value for key, value in given.items() if value})
-    return Variant(name, folder, config, instructions, project, overrides.timeout_sec)
+    return Variant(name, folder, config, instructions, project)
 
 
-def _read_config(name: str, folder: Path | None, findings: Findings) -> VariantFile:
+def _read_config(name: str, folder: Path | None, root: Path, findings: Findings) -> VariantFile:
     if folder is None:
         return VariantFile(agent=name)
     path = folder / "variant.toml"
-    data = read_document(path) if path.exists() else {}
+    data = apply_harbor_config(read_document(path) if path.exists() else {}, folder, root, findings)
     implied = [agent for file_name, agent in INSTRUCTION_FILES.items() if (folder / file_name).exists()]
     implied = [name] if name in BUILT_IN_VARIANTS else implied
     if len(implied) == 1:
         data.setdefault("agent", implied[0])
-    elif not path.exists():
+    elif not data:
         raise ConfigError(f'{shown(path)}: is missing; add it, with agent = "claude" and a model, for example')
     return validate(data, VariantFile, shown(path), findings)

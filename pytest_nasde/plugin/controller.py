@@ -12,13 +12,13 @@ import pytest
 from pytest_nasde.benchmark.documents import shown
 from pytest_nasde.errors import Fault, InfrastructureError
 from pytest_nasde.host.run_state import RunState
+from pytest_nasde.host.text import counted, dollars, one_line
 from pytest_nasde.plugin.options import only_looks, progress_interval
 from pytest_nasde.plugin.preflight import FINDINGS_KEY, Outlook, PlannedTrial
 from pytest_nasde.plugin.progress import Progress
 from pytest_nasde.plugin.run import Run, usage_error
 from pytest_nasde.reports import junit
 from pytest_nasde.reports.terminal import summary_lines
-from pytest_nasde.reports.text import counted, dollars, one_line
 from pytest_nasde.results.records import Failure
 from pytest_nasde.results.store import RESULT, Trial
 from pytest_nasde.sandboxes.choice import sweep

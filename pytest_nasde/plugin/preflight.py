@@ -1,22 +1,24 @@
 """The second step of preflight: whether the selected trials can run. Nothing has been built or paid for yet."""
 
 import shutil
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TypedDict
 
 import pytest
 
+from pytest_nasde.agents.base import Plan
 from pytest_nasde.agents.choice import choose_agent
 from pytest_nasde.benchmark.documents import shown
 from pytest_nasde.benchmark.sources import pin_source
 from pytest_nasde.errors import Findings
+from pytest_nasde.host.text import counted, some
 from pytest_nasde.plugin import cases
 from pytest_nasde.plugin.cases import Case
 from pytest_nasde.plugin.options import only_looks
 from pytest_nasde.plugin.run import Run
-from pytest_nasde.reports.text import counted
-from pytest_nasde.trial.spec import check_pairing, check_task
+from pytest_nasde.trial.spec import check_pairing, check_task, configuration_fingerprint
 
 FINDINGS_KEY = "preflight"
 
@@ -49,6 +51,7 @@ class Preflight:
     def __init__(self, run: Run) -> None:
         self.run = run
         self._sandboxes: dict[Path, str] = {}
+        self._arms: defaultdict[tuple[Path, str], list[tuple[Case, Plan]]] = defaultdict(list)
         self._checked_tasks: set[Path] = set()
 
     @pytest.hookimpl(tryfirst=True)
@@ -97,6 +100,7 @@ class Preflight:
         self.run.state.put("jobs", [str(job.folder.parent.resolve()) for job in jobs])
         for item, case in pairs.values():
             self._check_trial(item, case, findings)
+        findings.warnings += self._equal_arms()
         for job in jobs if not findings.problems else []:
             try:
                 job.create()
@@ -116,19 +120,35 @@ class Preflight:
             if shutil.which("git"):
                 with findings.gathering():
                     pin_source(task, self.run.state)
-        trusted = True
+        plan = Plan(trusted=True)
         if not (cases.is_replaced(item, "nasde_variant") or cases.is_replaced(item, "nasde_agent")):
-            findings.problems += variant.unsupported()
-            trusted = variant.config.agent in {"oracle", "nop"}
+            plan = Plan(trusted=variant.config.agent in {"oracle", "nop"})
             with findings.gathering():
-                plan = choose_agent(variant).plan(task, variant)
-                trusted = plan.trusted
+                agent = choose_agent(variant)
+                plan = agent.plan(task, variant)
                 findings.problems += check_pairing(task, variant, plan) if own_task else []
+                self._arms[task.folder, configuration_fingerprint(variant, agent, plan)].append((case, plan))
+            if plan.max_attempts and self.run.config.option.nasde_attempts > plan.max_attempts:
+                findings.problems.append(
+                    f"{variant.where}: has only {counted(plan.max_attempts, 'attempt')} at {task.name} to replay"
+                )
         if not cases.is_replaced(item, "nasde_sandbox") and own_task:
             with findings.gathering():
                 sandboxes = self.run.sandbox_for(task)
                 self._sandboxes[task.folder] = sandboxes.name
-                findings.problems += sandboxes.problems(task, trusted=trusted)
+                findings.problems += sandboxes.problems(task, trusted=plan.trusted, plugins=plan.equipment.plugins)
+
+    def _equal_arms(self) -> Iterator[str]:
+        """Only a warning: running one configuration twice is how a team measures its noise."""
+        tasks = defaultdict(list)
+        for (case, plan), *others in self._arms.values():
+            if others:
+                names = " and ".join(own.variant.name for own, _ in [(case, plan), *others])
+                tasks[names, bool(case.task.config.nasde.plugin and plan.equipment.plugins)].append(case.task.name)
+        for (names, has_plugin), own in tasks.items():
+            remedy = "the task's plugin reaches each, so set plugins = false in the arm that should lack it"
+            remedy = remedy if has_plugin else "check that the change you meant to test is in one of them"
+            yield f"{names} are the same configuration on {some(own)}; {remedy}"
 
     def _header(self, trials: dict[str, PlannedTrial], selected: list[Case]) -> list[str]:
         if not trials:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from pytest_nasde.host.run_state import RunState
-from pytest_nasde.reports.text import dollars, duration, one_line
+from pytest_nasde.host.text import dollars, duration, one_line
 from pytest_nasde.trial.status import all_statuses
 
 

@@ -16,11 +16,11 @@ from pytest_nasde.benchmark.variant import Variant
 from pytest_nasde.errors import ConfigError, Findings, InfrastructureError
 from pytest_nasde.host.cache import digest
 from pytest_nasde.host.run_state import RunState
+from pytest_nasde.host.text import printable
 from pytest_nasde.plugin import cases
 from pytest_nasde.plugin.collectors import TaskFile
 from pytest_nasde.plugin.options import asks_for_trials
 from pytest_nasde.reports import junit
-from pytest_nasde.reports.text import printable
 from pytest_nasde.results.store import Job, Trial
 from pytest_nasde.sandboxes.base import SandboxFactory
 from pytest_nasde.sandboxes.choice import choose_sandbox

@@ -1,7 +1,7 @@
 """A trial's properties, and the text of its failure."""
 
 from pytest_nasde.benchmark.documents import shown
-from pytest_nasde.reports.text import one_line, printable
+from pytest_nasde.host.text import one_line, printable
 from pytest_nasde.results.store import Trial
 
 _FILES_SHOWN = 20

@@ -1,9 +1,10 @@
 """The summary at the end of a run."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from pytest_nasde.reports.text import compact, counted, dollars, duration, one_line, percent
-from pytest_nasde.results.records import MARKS, TrialRecord
+from pytest_nasde.host.text import compact, counted, dollars, duration, one_line, percent, some
+from pytest_nasde.results.records import MARKS, PARTS, TrialRecord
 from pytest_nasde.results.summary import Summary, grouped
 
 _HEADINGS = ("variant", "pass rate", "errors", "consistent", "agent time", "tokens in / out", "cost")
@@ -48,15 +49,27 @@ def notes(variants: dict[str, Summary]) -> Iterator[str]:
                 yield f"{name}: mean {key} {mean:.3g} over {counted(count, 'trial')}"
         for mark in dict.fromkeys(mark for record in records for mark in record.marks):
             marked = [record.task for record in records if mark in record.marks]
-            yield f"{name}: in {counted(len(marked), 'trial')}, {MARKS.get(mark, mark)}: {_some(marked)}"
+            yield f"{name}: in {counted(len(marked), 'trial')}, {MARKS.get(mark, mark)}: {some(marked)}"
+        yield from (f"{name}: {line}" for line in _treatment_notes(summary.judged))
         if unpriced := [call.model for record in records for call in record.calls if call.cost_usd is None]:
-            yield f"{name}: no price is known for {_some(unpriced)}; add it to pricing.toml"
+            yield f"{name}: no price is known for {some(unpriced)}; add it to pricing.toml"
         if hidden := [path for record in records for path in record.hidden_files]:
-            yield f"{name}: hid the repository's own {_some(hidden)}"
+            yield f"{name}: hid the repository's own {some(hidden)}"
         if len(kinds := {record.sandbox for record in records if record.sandbox}) > 1:
-            yield f"{name}: these trials ran on different sandboxes: {_some(sorted(kinds))}"
+            yield f"{name}: these trials ran on different sandboxes: {some(sorted(kinds))}"
 
 
-def _some(names: Sequence[str]) -> str:
-    distinct = list(dict.fromkeys(names))
-    return ", ".join(distinct[:5]) + (f" and {len(distinct) - 5:,} more" if distinct[5:] else "")
+def _treatment_notes(records: list[TrialRecord]) -> Iterator[str]:
+    if sizes := sorted({record.treatment.context_tokens for record in records} - {0}):
+        amount = " to ".join(f"{size:,}" for size in dict.fromkeys((sizes[0], sizes[-1])))
+        yield f"instructions and skill descriptions add about {amount} tokens up front (an estimate)"
+    offers = defaultdict(list)
+    for part in (part for record in records for part in record.treatment.parts if part.kind != "plugin"):
+        offers[PARTS[part.kind], part.name].append(part)
+    for (noun, name), parts in offers.items():
+        uses = [part.uses for part in parts if part.uses is not None]
+        line = f"used in {sum(map(bool, uses))} of {counted(len(uses), 'trial')}" if uses else "was offered"
+        unproved = all(part.loaded == "unknown" for part in parts)
+        yield f"{noun} {name} {line}" + ("; the agent does not say whether it loaded" if unproved else "")
+    if denied := [tool for record in records for tool in record.treatment.permission_denials]:
+        yield f"{counted(len(denied), 'tool call')} denied permission: {some(denied)}"

@@ -23,6 +23,7 @@ MARKS = {
     "patch_cut": "files are missing from the patch",
     "patch_redacted": "a secret was redacted from the patch",
 }
+PARTS = {"skill": "skill", "mcp_server": "MCP server", "plugin": "plugin"}
 
 
 class Record(BaseModel):
@@ -83,6 +84,21 @@ class VerifierRecord(Record):
     output_end: str = ""
 
 
+class Part(Record):
+    kind: str
+    """A key of `PARTS`."""
+    name: str
+    loaded: Literal["yes", "no", "unknown"]
+    uses: int | None = None
+
+
+class Treatment(Record):
+    parts: list[Part] = Field(default_factory=list)
+    context_tokens: int = 0
+    """An estimate of the instructions and skill descriptions that the variant puts before the model."""
+    permission_denials: list[str] = Field(default_factory=list)
+
+
 class Fingerprints(Record):
     task: str | None = None
     configuration: str | None = None
@@ -102,6 +118,8 @@ class TrialRecord(Record):
     marks: dict[str, str] = Field(default_factory=dict)
     """Keys of `MARKS`, each with its details."""
     agent: AgentRecord
+    treatment: Treatment = Field(default_factory=Treatment)
+    replay_of: str | None = None
     verifier: VerifierRecord = Field(default_factory=VerifierRecord)
     changes: list[ChangedFile] = Field(default_factory=list)
     hidden_files: list[str] = Field(default_factory=list)

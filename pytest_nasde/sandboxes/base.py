@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from pytest_nasde.benchmark.files import File
+from pytest_nasde.benchmark.plugins import Plugin
 from pytest_nasde.benchmark.sources import StartingTree
 from pytest_nasde.benchmark.task import Task
 from pytest_nasde.errors import Fault, InfrastructureError
@@ -68,6 +69,8 @@ class SandboxRequest:
     lifetime_sec: float
     tools: Callable[[Platform], Sequence[Tool]] | None = None
     report: Callable[[str], None] = lambda activity: None
+    plugins: Sequence[Plugin] = ()
+    """Each is to be at its `root`, with its `build` done there."""
 
 
 @dataclass(frozen=True)
@@ -123,7 +126,7 @@ class SandboxFactory(Protocol):
     @property
     def name(self) -> str: ...
 
-    def problems(self, task: Task, *, trusted: bool) -> list[str]:
+    def problems(self, task: Task, *, trusted: bool, plugins: Sequence[Plugin] = ()) -> list[str]:
         """Why the task cannot run here. `trusted` agents run only what the benchmark's authors wrote."""
 
     def start(self, request: SandboxRequest) -> Sandbox: ...

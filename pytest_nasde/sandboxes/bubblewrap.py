@@ -9,11 +9,13 @@ from functools import cache
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from pytest_nasde.benchmark.plugins import Plugin
 from pytest_nasde.host.cache import cache_dir
 from pytest_nasde.sandboxes.base import SandboxRequest
 
 SYSTEM_FOLDERS = ("/bin", "/etc", "/lib", "/lib32", "/lib64", "/nix", "/opt", "/sbin", "/sys", "/usr")
 
+_PLUGINS_HOME = Path("/opt")
 _MANAGED_AGENT_SETTINGS = ("/etc/claude-code", "/etc/codex", "/etc/gemini-cli")
 _ISOLATION = (
     *("--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--cap-drop", "ALL"),
@@ -36,7 +38,7 @@ def command(root: Path, request: SandboxRequest, mounts: Sequence[tuple[Path, st
         arguments.append("--unshare-net")
     hidden = _hidden(request)
     # Outer folders first, so that whatever is named more exactly decides.
-    for path in sorted({*visible(request), *hidden}):
+    for path in sorted({*_beside_plugins(visible(request), request), *hidden}):
         if path not in hidden:
             arguments += ["--ro-bind-try", str(path), str(path)]
         elif path.is_dir() and any(path.is_relative_to(folder) for folder in visible(request)):
@@ -67,6 +69,19 @@ def search_path(request: SandboxRequest) -> str:
 
 def is_system_path(path: Path) -> bool:
     return any(path.is_relative_to(folder) for folder in SYSTEM_FOLDERS)
+
+
+def is_out_of_reach(plugin: Plugin) -> bool:
+    return is_system_path(Path(plugin.root)) and not Path(plugin.root).parent.is_relative_to(_PLUGINS_HOME)
+
+
+def _beside_plugins(paths: list[Path], request: SandboxRequest) -> list[Path]:
+    """Plugins live in /opt, so the host's own folders there are mounted one by one."""
+    roots = [Path(plugin.root + suffix) for plugin in request.plugins for suffix in ("", "-data")]
+    if not roots:
+        return paths
+    others = [path for path in _PLUGINS_HOME.glob("*") if not any(root.is_relative_to(path) for root in roots)]
+    return [path for path in paths if path != _PLUGINS_HOME] + others
 
 
 def _in_hidden(path: Path, request: SandboxRequest) -> bool:

@@ -3,10 +3,12 @@
 import math
 import shutil
 import socket
+from collections.abc import Sequence
 from contextlib import suppress
 from shlex import quote
 from typing import Any
 
+from pytest_nasde.benchmark.plugins import Plugin
 from pytest_nasde.benchmark.task import Task
 from pytest_nasde.errors import Fault, InfrastructureError
 from pytest_nasde.host.cache import digest
@@ -37,7 +39,7 @@ read -r _
 class Docker:
     name = "docker"
 
-    def problems(self, task: Task, *, trusted: bool) -> list[str]:
+    def problems(self, task: Task, *, trusted: bool, plugins: Sequence[Plugin] = ()) -> list[str]:
         problems = []
         if not shutil.which("docker"):
             problems.append("the docker command is not on PATH; install it, as images are built with it")

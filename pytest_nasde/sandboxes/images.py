@@ -4,13 +4,17 @@ import json
 import os
 import re
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from shlex import quote
 from typing import Any
 
 from pytest_nasde.benchmark.documents import read_text
+from pytest_nasde.benchmark.files import write_folder
 from pytest_nasde.benchmark.fingerprints import image_key
+from pytest_nasde.benchmark.task import without_generated_blocks
 from pytest_nasde.errors import Fault, InfrastructureError
-from pytest_nasde.host.cache import machine_lock
+from pytest_nasde.host.cache import digest, machine_lock
 from pytest_nasde.host.programs import run_program
 from pytest_nasde.sandboxes.base import SandboxRequest
 from pytest_nasde.sandboxes.engine import engine_problem, find_image
@@ -57,23 +61,43 @@ chown -R "$(stat -c %u:%g .)" .git
 
 def task_image(request: SandboxRequest) -> dict[str, Any]:
     """What the engine knows about the task's image, which is pulled or built first if need be."""
-    prebuilt = request.task.config.environment.docker_image
-    name = prebuilt or f"{REPOSITORY}:{image_key(request.task, request.source, request.run)}"
+    if prebuilt := request.task.config.environment.docker_image:
+        name, image = prebuilt, _provided(prebuilt, request, "pulling the image", lambda: _pulled(prebuilt, request))
+    else:
+        name = f"{REPOSITORY}:{image_key(request.task, request.source, request.run)}"
+        image = _provided(name, request, "building the image", lambda: _build(name, request))
+    if not request.plugins:
+        return image
+    tag = f"{REPOSITORY}:{digest(image['Id'], [plugin.key for plugin in request.plugins])}"
+    return _provided(tag, request, "building the plugins", lambda: _add_plugins(name, image, tag, request))
 
+
+def _provided(name: str, request: SandboxRequest, activity: str, make: Callable[[], object]) -> dict[str, Any]:
     def provide() -> None:
         with machine_lock("image", name):
-            if prebuilt:
-                _pulled(prebuilt, request)
-            elif not find_image(name):
-                _build(name, request)
+            if not find_image(name):
+                make()
 
     if image := find_image(name):
         return image
-    request.report("pulling the image" if prebuilt else "building the image")
+    request.report(activity)
     request.run.once(f"image {name}", provide)
     if image := find_image(name):
         return image
     raise InfrastructureError(Fault.BUILD, f"the image {name} was made, but the engine does not have it")
+
+
+def _add_plugins(base: str, image: dict[str, Any], tag: str, request: SandboxRequest) -> None:
+    """A layer of its own, so that an arm without the plugin runs in an image that never held it."""
+    with tempfile.TemporaryDirectory(prefix=f"nasde-{request.run.id}-") as scratch:
+        lines = [f"FROM {base}", "USER 0"]
+        for number, plugin in enumerate(request.plugins):
+            write_folder(plugin.files, Path(scratch, str(number)))
+            data = quote(f"{plugin.root}-data")
+            lines += [f"COPY {json.dumps([str(number), plugin.root])}", _run(f"mkdir -p {data}")]
+            lines += [_run(plugin.build_script), _run(f"chmod -R a+rwX {data}")]
+        lines.append(f"USER {(image.get('Config') or {}).get('User') or 0}")
+        _build_from("\n".join(lines), Path(scratch), tag, request)
 
 
 def _pulled(name: str, request: SandboxRequest) -> dict[str, Any]:
@@ -92,7 +116,7 @@ def _build(tag: str, request: SandboxRequest) -> None:
                 source.write_to(context / "source")
             _build_from(_generated_dockerfile(request), context, tag, request)
         elif source is None:
-            _build_from(read_text(task.dockerfile), task.dockerfile.parent, tag, request)
+            _build_from(without_generated_blocks(read_text(task.dockerfile)), task.dockerfile.parent, tag, request)
         else:
             written, own_context = f"{tag}-as-written", task.dockerfile.parent
             if not source.is_remote:
@@ -100,7 +124,7 @@ def _build(tag: str, request: SandboxRequest) -> None:
                 source.write_to(own_context)
             # Such a Dockerfile clones for itself, and the layer cache would keep a commit that the branch has left.
             options = ["--no-cache"] if source.is_remote else []
-            _build_from(read_text(task.dockerfile), own_context, written, request, *options)
+            _build_from(without_generated_blocks(read_text(task.dockerfile)), own_context, written, request, *options)
             _build_from(_one_commit_dockerfile(written, request), context, tag, request)
 
 

@@ -7,12 +7,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
+from pytest_nasde.benchmark.files import write_folder
+from pytest_nasde.benchmark.plugins import Plugin
 from pytest_nasde.benchmark.task import Task
 from pytest_nasde.errors import Fault, InfrastructureError
 from pytest_nasde.host.cache import cached_folder, digest, remove_tree
@@ -38,7 +40,7 @@ class Local:
     def name(self) -> str:
         return "local" if bubblewrap.works() else "local-unconfined"
 
-    def problems(self, task: Task, *, trusted: bool) -> list[str]:
+    def problems(self, task: Task, *, trusted: bool, plugins: Sequence[Plugin] = ()) -> list[str]:
         config, confined = task.config, bubblewrap.works()
         if config.nasde.local is None:
             return [
@@ -52,6 +54,8 @@ class Local:
             "environment.workdir inside a system folder": bubblewrap.is_system_path(Path(_workdir(task))),
             "environment.workdir at /": _workdir(task) == "/",
             "no-network without bubblewrap": config.environment.network == "no-network" and not confined,
+            "a plugin without bubblewrap": plugins and not confined,
+            "a plugin's install_root inside a system folder": any(map(bubblewrap.is_out_of_reach, plugins)),
         }
         problems = [
             f"{task.where}: the local sandbox cannot honour {key}; remove it or use Docker"
@@ -218,7 +222,9 @@ def _template(request: SandboxRequest, *, with_setup: bool) -> Path:
     task, source = request.task, request.source
     setup = _setup_commands(task) if with_setup else []
     surroundings = (task.config.environment.env, sys.base_prefix) if setup else None
-    key = digest(source and source.key, _workdir(task), _setup_commands(task), surroundings)
+    key = digest(
+        source and source.key, _workdir(task), _setup_commands(task), surroundings, [p.key for p in request.plugins]
+    )
 
     def fill(folder: Path) -> None:
         request.report("preparing the workspace")
@@ -226,7 +232,10 @@ def _template(request: SandboxRequest, *, with_setup: bool) -> Path:
             (folder / name.lstrip("/")).mkdir(parents=True, exist_ok=True)
         if source:
             source.write_to(folder / _workdir(task).lstrip("/"))
-        if setup:
+        for plugin in request.plugins:
+            write_folder(plugin.files, folder / plugin.root.lstrip("/"))
+            (folder / f"{plugin.root.lstrip('/')}-data").mkdir(exist_ok=True)
+        if setup or any(plugin.build for plugin in request.plugins):
             scratch = Path(tempfile.mkdtemp(prefix=f"nasde-{request.run.id}-"))
             with closing(ConfinedSandbox(request, scratch, key)) as sandbox:
                 sandbox.root = folder
@@ -241,12 +250,14 @@ def _setup_commands(task: Task) -> list[str]:
 
 
 def _run_setup(sandbox: Sandbox, request: SandboxRequest) -> None:
-    for command in _setup_commands(request.task):
+    steps = [("nasde.local.setup", command) for command in _setup_commands(request.task)]
+    steps += [(f"the build of {plugin.name}", plugin.build_script) for plugin in request.plugins if plugin.build]
+    for origin, command in steps:
         done = sandbox.exec(command, timeout=request.task.config.environment.build_timeout_sec)
         if done.exit_code:
             ending = "ran past environment.build_timeout_sec" if done.timed_out else f"exited {done.exit_code}"
             said = last_lines(done.stdout + done.stderr)
-            raise InfrastructureError(Fault.BUILD, f"nasde.local.setup: `{command}` {ending}:\n{said}")
+            raise InfrastructureError(Fault.BUILD, f"{origin}: `{command}` {ending}:\n{said}")
 
 
 def _channel(stdin: IO[bytes], stdout: IO[bytes], stderr: IO[bytes]) -> Channel:

@@ -10,18 +10,20 @@ from pytest_nasde.benchmark.sources import StartingTree
 from pytest_nasde.benchmark.task_file import Healthcheck
 from pytest_nasde.errors import Fault, InfrastructureError
 from pytest_nasde.host.programs import last_lines
+from pytest_nasde.host.text import some
 from pytest_nasde.results.pricing import price
 from pytest_nasde.results.records import ModelCall, TrialRecord
 from pytest_nasde.results.store import PATCH, TRAJECTORY
 from pytest_nasde.sandboxes.base import Sandbox, SandboxRequest
 from pytest_nasde.trial import suspicion
 from pytest_nasde.trial.logs import Log
-from pytest_nasde.trial.patch import write_patch
+from pytest_nasde.trial.patch import apply_patch, write_patch
 from pytest_nasde.trial.redaction import Redactor
 from pytest_nasde.trial.reward import deciding_reward
 from pytest_nasde.trial.snapshot import Snapshot, snapshot_of
 from pytest_nasde.trial.spec import TrialSpec
 from pytest_nasde.trial.staging import Staged, files_to_hide, stage, unstage
+from pytest_nasde.trial.treatment import missing_treatment, treatment_of
 from pytest_nasde.trial.verifier import copy_logs, restore_protected, verify
 
 _LIFETIME_MARGIN_SEC = 1800
@@ -47,7 +49,13 @@ class Try:
         config = self.task.config
         lifetime = self.spec.timeout_sec + config.verifier.timeout_sec + config.environment.build_timeout_sec
         request = SandboxRequest(
-            self.task, self.source, self.spec.run, lifetime + _LIFETIME_MARGIN_SEC, self.plan.tools, self.report
+            self.task,
+            self.source,
+            self.spec.run,
+            lifetime + _LIFETIME_MARGIN_SEC,
+            self.plan.tools,
+            self.report,
+            self.plan.equipment.plugins,
         )
         with self._phase("sandbox", "starting the sandbox"):
             sandbox = self.spec.sandboxes.start(request)
@@ -71,7 +79,7 @@ class Try:
             staged = stage(sandbox, self.plan, hidden, self.task.config.agent.user)
             self.record.hidden_files, self.record.starting_tree = hidden, start.tree
         with self._phase("agent", "the agent is working"):
-            self._run_agent(sandbox, staged)
+            self._run_agent(sandbox, staged, start)
         self.agent_has_finished = True
         with self._phase("changes", "collecting the changes"):
             unstage(sandbox, staged)
@@ -79,7 +87,7 @@ class Try:
         with self._phase("verifier", "running the tests"):
             self._verify(sandbox)
 
-    def _run_agent(self, sandbox: Sandbox, staged: Staged) -> None:
+    def _run_agent(self, sandbox: Sandbox, staged: Staged, start: Snapshot) -> None:
         record, folder = self.record, self.spec.folder
         with (
             Log(folder / "agent/stdout.txt", self.redactor) as out,
@@ -87,21 +95,24 @@ class Try:
         ):
             deadline = time.monotonic() + self.spec.timeout_sec
             session = Session(
-                self.task,
-                self.spec.variant,
-                self.plan,
-                sandbox,
-                staged.home,
-                staged.private,
-                deadline,
-                out,
-                err,
-                self._spend,
+                task=self.task,
+                variant=self.spec.variant,
+                attempt=self.spec.attempt,
+                plan=self.plan,
+                sandbox=sandbox,
+                home=staged.home,
+                private=staged.private,
+                deadline=deadline,
+                stdout_log=out,
+                stderr_log=err,
+                report_spending=self._spend,
+                apply_patch=lambda patch: apply_patch(sandbox, start, patch, self.task.config.agent.user),
             )
             run = self.spec.agent.run(session) or AgentRun()
         self._spend(run.trajectory.calls, final=True)
         record.agent.version = run.version or record.agent.version
-        record.agent.reply = run.reply
+        record.agent.reply, record.replay_of = run.reply, run.replayed
+        record.treatment = treatment_of(self.plan, run)
         record.agent.exit_code = session.finished[-1].exit_code if session.finished and not session.timed_out else None
         record.marks |= run.marks
         if session.timed_out:
@@ -115,10 +126,10 @@ class Try:
         document = self.redactor.json(run.trajectory.to_atif(record.agent, self.task.instruction))
         (folder / TRAJECTORY).parent.mkdir(exist_ok=True)
         (folder / TRAJECTORY).write_text(json.dumps(document, indent=1, ensure_ascii=False), encoding="utf-8")
-        if run.fault:
+        if fault := missing_treatment(record.treatment) or run.fault:
             with suppress(InfrastructureError):
                 copy_logs(sandbox, sandbox.changes(sandbox.layout.logs).written, folder, self.redactor)
-            raise InfrastructureError(run.fault.kind, f"{run.fault}\n{err.end}".strip())
+            raise InfrastructureError(fault.kind, f"{fault}\n{err.end}".strip())
 
     def _spend(self, calls: Sequence[ModelCall], *, final: bool = False) -> None:
         for call in calls if final else calls[-1:]:
@@ -141,7 +152,7 @@ class Try:
             ("test_setup_changed", [path for path in suspects if path not in restored]),
         ):
             if paths:
-                record.marks[mark] = ", ".join(paths[:5]) + (f" and {len(paths) - 5:,} more" if paths[5:] else "")
+                record.marks[mark] = some(paths)
 
     def _verify(self, sandbox: Sandbox) -> None:
         record = self.record

@@ -1,18 +1,26 @@
 """The agent's work, as a patch against the starting state."""
 
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
 from pytest_nasde.benchmark.files import File
-from pytest_nasde.host.programs import git, split_paths
+from pytest_nasde.errors import Fault, InfrastructureError
+from pytest_nasde.host.programs import git, git_line, join_paths, split_paths
 from pytest_nasde.results.records import ChangedFile
-from pytest_nasde.sandboxes.base import Sandbox
+from pytest_nasde.sandboxes.base import Sandbox, administer
 from pytest_nasde.sandboxes.listing import Changes
 from pytest_nasde.trial.redaction import Redactor
-from pytest_nasde.trial.snapshot import MAX_FILE_BYTES, Snapshot, commit_files, ignore_rules, not_ignored
+from pytest_nasde.trial.snapshot import (
+    MAX_FILE_BYTES,
+    Snapshot,
+    commit_files,
+    ignore_rules,
+    not_ignored,
+    read_files,
+    scratch_objects,
+)
 
 MAX_PATCH_BYTES = 50_000_000
 MAX_PATCH_FILES = 20_000
@@ -44,9 +52,8 @@ def write_patch(sandbox: Sandbox, start: Snapshot, changes: Changes, target: Pat
 
     target.write_bytes(b"")
     if taken or deleted:
-        with tempfile.TemporaryDirectory(prefix="nasde-") as scratch:
-            objects = {"GIT_OBJECT_DIRECTORY": scratch, "GIT_ALTERNATE_OBJECT_DIRECTORIES": "objects"}
-            env = {**start.git_env, **objects}
+        with scratch_objects(start.folder) as env:
+            scratch = env["GIT_OBJECT_DIRECTORY"]
             commit = commit_files(env, start.commit, deleted, contents())
             diff = ("-c", "core.quotePath=false", "diff-tree", "-r", "--no-renames", start.commit, commit)
             listed = split_paths(git(start.folder, *diff, "-z", "--name-status", env=env))
@@ -63,6 +70,26 @@ def write_patch(sandbox: Sandbox, start: Snapshot, changes: Changes, target: Pat
         )
     patch.redacted = [path for path in patch.redacted if redactor.text(path) in {file.path for file in patch.files}]
     return patch
+
+
+def apply_patch(sandbox: Sandbox, start: Snapshot, patch: Path, user: str | None) -> None:
+    """Applied on the host, so the image needs no git."""
+    if not patch.stat().st_size:
+        return
+    with scratch_objects(start.folder) as env:
+        git(start.folder, "read-tree", start.commit, env=env)
+        try:
+            git(start.folder, "apply", "--cached", "--whitespace=nowarn", patch.absolute(), env=env)
+        except InfrastructureError as error:
+            raise InfrastructureError(
+                Fault.SETUP, f"the stored patch does not fit the task's files:\n{error}"
+            ) from None
+        tree = git_line(start.folder, "write-tree", env=env)
+        changed = split_paths(git(start.folder, "diff-tree", "-r", "-z", "--name-only", start.commit, tree, env=env))
+        files = read_files(env, tree, set(changed))
+    workdir = sandbox.layout.workdir
+    administer(sandbox, "xargs -0 rm -rf", stdin=join_paths([f"./{path}" for path in changed]), cwd=workdir)
+    sandbox.upload((file.under(workdir) for file in files), user=user)
 
 
 def _within_limits(sizes: dict[str, int], altered: frozenset[str]) -> list[str]:

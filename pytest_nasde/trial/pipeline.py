@@ -36,7 +36,7 @@ def run_trial(spec: TrialSpec) -> Trial:
 
 def new_record(task: Task, variant: Variant, attempt: int) -> TrialRecord:
     config = variant.config
-    uses_model = config.agent not in {"oracle", "nop"}
+    uses_model = config.agent not in {"oracle", "nop", "replay"}
     return TrialRecord(
         benchmark=task.project.name,
         task=task.name,
@@ -92,7 +92,7 @@ class _Pipeline:
         from_task = (spec.task.variables(table).from_host for table in ("environment", "verifier"))
         self.redactor = Redactor(plan.secrets.union(*from_task))
         findings.problems += check_pairing(spec.task, spec.variant, plan)
-        findings.problems += spec.sandboxes.problems(spec.task, trusted=plan.trusted)
+        findings.problems += spec.sandboxes.problems(spec.task, trusted=plan.trusted, plugins=plan.equipment.plugins)
         findings.raise_problems()
         return plan
 
@@ -149,7 +149,7 @@ class _Pipeline:
 
     def _redacted(self) -> TrialRecord:
         """Only what came out of the sandbox: a task's name must survive being some variable's value."""
-        from_sandbox = {"rewards", "marks", "verifier", "changes", "hidden_files", "restored_files"}
+        from_sandbox = {"rewards", "marks", "treatment", "verifier", "changes", "hidden_files", "restored_files"}
         data = self.record.model_dump()
         data |= {key: self.redactor.json(data[key]) for key in from_sandbox}
         data["agent"]["reply"] = self.redactor.text(self.record.agent.reply)

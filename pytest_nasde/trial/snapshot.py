@@ -7,7 +7,8 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property, lru_cache
 from pathlib import Path
 
@@ -46,20 +47,7 @@ class Snapshot:
 
     def read(self, paths: Collection[str]) -> list[File]:
         """Those of the paths that are stored, as they were at the start."""
-        wanted = self.stored.intersection(paths)
-        if not wanted:
-            return []
-        listed = split_paths(git(self.folder, "ls-tree", "-r", "-z", self.commit, env=self.git_env))
-        entries = [
-            (path, *about.split()) for about, _, path in (line.partition("\t") for line in listed) if path in wanted
-        ]
-        names = "".join(f"{name}\n" for *_, name in entries).encode()
-        blobs, files, position = git(self.folder, "cat-file", "--batch", env=self.git_env, stdin=names), [], 0
-        for path, mode, _, _ in entries:
-            start = blobs.index(b"\n", position) + 1
-            position = start + int(blobs[position:start].split()[2]) + 1
-            files.append(File(path, blobs[start : position - 1], mode == "100755", mode == "120000"))
-        return files
+        return read_files(self.git_env, self.commit, self.stored.intersection(paths))
 
     @property
     def git_env(self) -> dict[str, str]:
@@ -99,6 +87,29 @@ def commit_files(env: Mapping[str, str], parent: str | None, deleted: Iterable[s
         settings += ["-c", "core.ignoreCase=false", "-c", "core.protectNTFS=false", "-c", "core.protectHFS=false"]
         command = ("fast-import", "--quiet", "--depth=0")
         return git(Path(env["GIT_DIR"]), *settings, *command, env=env, stdin=stream).decode().strip()
+
+
+def read_files(env: Mapping[str, str], tree: str, paths: Collection[str]) -> list[File]:
+    if not paths:
+        return []
+    repository = Path(env["GIT_DIR"])
+    lines = (line.partition("\t") for line in split_paths(git(repository, "ls-tree", "-r", "-z", tree, env=env)))
+    entries = [(path, *about.split()) for about, _, path in lines if path in paths]
+    names = "".join(f"{name}\n" for *_, name in entries).encode()
+    blobs, files, position = git(repository, "cat-file", "--batch", env=env, stdin=names), [], 0
+    for path, mode, _, _ in entries:
+        start = blobs.index(b"\n", position) + 1
+        position = start + int(blobs[position:start].split()[2]) + 1
+        files.append(File(path, blobs[start : position - 1], mode == "100755", mode == "120000"))
+    return files
+
+
+@contextmanager
+def scratch_objects(repository: Path) -> Iterator[dict[str, str]]:
+    """Variables with which git reads the repository, but writes objects and its index to a temporary folder."""
+    with tempfile.TemporaryDirectory(prefix="nasde-") as scratch:
+        objects = {"GIT_OBJECT_DIRECTORY": scratch, "GIT_ALTERNATE_OBJECT_DIRECTORIES": "objects"}
+        yield {**NEUTRAL_GIT, **objects, "GIT_DIR": str(repository), "GIT_INDEX_FILE": f"{scratch}/index"}
 
 
 @lru_cache(maxsize=2)

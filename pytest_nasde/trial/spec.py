@@ -25,7 +25,7 @@ class TrialSpec:
 
     @property
     def timeout_sec(self) -> float:
-        return self.variant.timeout_sec or self.task.config.agent.timeout_sec
+        return self.variant.config.timeout_sec or self.task.config.agent.timeout_sec
 
 
 def check_task(task: Task, findings: Findings) -> None:
@@ -55,6 +55,10 @@ def check_pairing(task: Task, variant: Variant, plan: Plan) -> list[str]:
 
 def configuration_fingerprint(variant: Variant, agent: Agent, plan: Plan) -> str:
     """`[env]` counts as it is written, so the values of `${VAR}` references are no part of it."""
-    settings = variant.config.model_dump(exclude={"tasks", "agent_path", "agent_version"}, exclude_defaults=True)
-    staged = [files_digest(files) for files in (plan.workspace, plan.home, plan.private)]
-    return digest(settings, agent_name(variant, agent), staged, plan.version, plan.identity, variant.timeout_sec)
+    names = {"model", "reasoning_effort", "max_turns", "command", "env", "repo_config", "timeout_sec"}
+    settings = variant.config.model_dump(include=names, exclude_defaults=True)
+    equipment = plan.equipment
+    staged = [files_digest(files) for files in (plan.workspace, plan.outside, plan.private)]
+    servers = {name: server.to_json() for name, server in equipment.servers.items()}
+    carried = (servers, [plugin.key for plugin in equipment.plugins], equipment.claude_config)
+    return digest(settings, agent_name(variant, agent), staged, carried, plan.version, plan.identity)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 from shlex import quote
 
@@ -34,7 +34,7 @@ class Staged:
     private: str
     hidden: Sequence[str]
     in_workspace: Sequence[str]
-    in_home: Sequence[str]
+    outside: Sequence[str]
     new_folders: Sequence[str]
     git_user: str | None
 
@@ -58,22 +58,27 @@ def stage(sandbox: Sandbox, plan: Plan, hidden: Sequence[str], user: str | None)
     writer = user if may_write else ROOT
 
     staged = [file.path for file in plan.workspace]
+    in_home = [replace(file, path=home + file.path[1:]) for file in plan.outside if file.path.startswith("~")]
+    elsewhere = [file for file in plan.outside if file.path.startswith("/")]
+    outside = [file.path for file in (*in_home, *elsewhere)]
     if touched := [*hidden, *staged]:
         _git(sandbox, _FLAG_TRACKED.format(""), join_paths(touched), writer)
         _git(sandbox, _EXCLUDE, os.fsencode("".join(f"{_literal_pattern(path)}\n" for path in staged)), writer)
-        _for_each(sandbox, _HIDE, hidden)
-    parents = sorted({str(parent) for path in staged for parent in PurePosixPath(path).parents[:-1]}, reverse=True)
-    new_folders = split_paths(_for_each(sandbox, _NEW_FOLDERS, parents))
+    _for_each(sandbox, _HIDE, list(dict.fromkeys([*touched, *outside])))
+    parents = {str(parent) for path in (*staged, *outside) for parent in PurePosixPath(path).parents[:-1]}
+    new_folders = split_paths(_for_each(sandbox, _NEW_FOLDERS, sorted(parents, reverse=True)))
     sandbox.upload(_under(sandbox.layout.workdir, plan.workspace), user=writer)
-    sandbox.upload([*_under(home, plan.home), *_under(private, [*plan.private, *plan.logins])], user=user)
-    return Staged(home, private, hidden, staged, [file.path for file in plan.home], new_folders, writer)
+    sandbox.upload([*in_home, *_under(private, [*plan.private, *plan.logins])], user=user)
+    sandbox.upload(elsewhere)
+    return Staged(home, private, hidden, staged, outside, new_folders, writer)
 
 
 def unstage(sandbox: Sandbox, staged: Staged) -> None:
     administer(sandbox, f"mkdir -p {quote(sandbox.layout.workdir)}; rm -rf {quote(staged.private)}")
-    _for_each(sandbox, 'rm -rf "$@"', [*staged.in_workspace, *(f"{staged.home}/{path}" for path in staged.in_home)])
+    ours = [*staged.in_workspace, *staged.outside]
+    _for_each(sandbox, 'rm -rf "$@"', ours)
     _for_each(sandbox, 'rmdir "$@" 2>/dev/null; true', staged.new_folders)
-    _for_each(sandbox, _PUT_BACK, staged.hidden)
+    _for_each(sandbox, _PUT_BACK, [*staged.hidden, *ours])
     if touched := [*staged.hidden, *staged.in_workspace]:
         _git(sandbox, _FLAG_TRACKED.format("no-"), join_paths(touched), staged.git_user)
 

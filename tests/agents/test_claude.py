@@ -7,9 +7,10 @@ import subprocess
 
 import pytest
 
-from pytest_nasde.agents.claude import DEFAULT_VERSION, claude_folder
+from pytest_nasde.agents.claude import DEFAULT_VERSION, Claude
 from pytest_nasde.sandboxes.local import host_platform
-from tests.rig.bench import KEY, passes_if
+from tests.agents.contract import EquippedCliContract, assert_counts_what_was_billed, plugin, skill
+from tests.rig.bench import KEY, passes_if, write
 from tests.rig.model import Call, Fail, Say, Shell, Stall, Usage
 from tests.rig.parts import require_agent
 
@@ -26,9 +27,70 @@ def claude(bench, model):
     return bench
 
 
-def assert_counts_what_was_billed(record, model):
-    kinds = ("input", "cached", "cache_write", "output")
-    assert [getattr(record.tokens, kind) for kind in kinds] == [model.total(kind) for kind in kinds]
+class TestClaude(EquippedCliContract):
+    agent, model_name, instruction_file, skills_folder = "claude", MODEL, "CLAUDE.md", "skills"
+
+    def login(self, url):
+        return {"ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": url}
+
+    def plugin_skill(self):
+        return "kit:from-plugin"
+
+    def plugin_server(self):
+        return "plugin_kit_bundled"
+
+
+def test_claude_gets_a_plugins_hooks_commands_and_subagents(claude, model):
+    hook = {"hooks": {"SessionStart": [{"hooks": [{"type": "command", "command": "echo HOOK-$((6 * 7))"}]}]}}
+    extras = {
+        "hooks/hooks.json": hook,
+        "agents/checker.md": "---\nname: checker\ndescription: SUBAGENT-NOTE\n---\nCheck.\n",
+        "commands/ship.md": "---\ndescription: COMMAND-NOTE\n---\nShip.\n",
+    }
+    write(claude.root / "kit", plugin(**extras))
+    claude.variant(agent="claude", model=MODEL, plugin=[{"path": "../../kit", "build": "cp server.py built.py"}])
+    result = claude.run()
+    assert result.trial.passed, result
+    assert [note for note in ("HOOK-42", "SUBAGENT-NOTE", "COMMAND-NOTE") if note not in model.requests[0].text] == []
+    assert {(part.name, part.loaded) for part in result.record.treatment.parts} == {
+        (name, "yes") for name in ("kit", "kit:from-plugin", "bundled")
+    }
+    assert "arm: skill kit:from-plugin used in 0 of 1 trial" in result.output
+
+
+def test_what_claude_did_not_load_is_an_error_before_anything_is_paid(claude, model):
+    write(claude.root / "kit", plugin(**{"hooks/hooks.json": "{broken", ".mcp.json": {}}))
+    claude.variant("plugin", agent="claude", model=MODEL, plugin=[{"path": "../../kit"}])
+    folder = {"skills/tidy/SKILL.md": skill("tidy"), "settings.json": {"skillOverrides": {"tidy": "off"}}}
+    claude.variant(
+        "skill", agent="claude", model=MODEL, folder=folder, files={".claude/settings.json": "settings.json"}
+    )
+    model.script(Stall())
+    result = claude.run("plugin,skill", "--nasde-timeout=20")
+    assert [trial.record.error.message.splitlines()[0] for trial in result.trials] == [
+        "the agent did not load the plugin 'kit'",
+        "the agent did not load the skill 'tidy'",
+    ]
+
+
+def test_skills_that_claude_lists_differently_still_count_as_loaded(claude):
+    extras = {"quiet": "user-invocable: false", "manual": "disable-model-invocation: true", "scoped": "paths: '*.c'"}
+    folder = {
+        f"skills/{name}/SKILL.md": skill(name).replace("---\nBody", f"{line}\n---\nBody")
+        for name, line in extras.items()
+    }
+    folder |= {"skills/renamed/SKILL.md": skill("other-name"), "skills/group/inner/SKILL.md": skill("inner")}
+    claude.variant(agent="claude", model=MODEL, folder=folder)
+    result = claude.run()
+    assert result.trial.passed, result
+
+
+def test_permission_denials_are_recorded(claude, model):
+    folder = {"settings.json": {"permissions": {"deny": ["Bash(touch:*)"]}}}
+    claude.variant(agent="claude", model=MODEL, folder=folder, files={"~/.claude/settings.json": "settings.json"})
+    result = claude.run()
+    assert (result.record.outcome, result.record.treatment.permission_denials) == ("failed", ["Bash"])
+    assert "1 tool call denied permission: Bash" in result.output
 
 
 def test_model_effort_and_trajectory(claude, model):
@@ -114,11 +176,8 @@ def test_a_subagents_tokens_count_once(claude, model, background):
     assert child["steps"][0]["tool_calls"][0]["arguments"]["command"] == "touch done"
 
 
-def test_running_out_of_time_or_turns_is_a_fair_try(claude, model):
-    model.script(Shell("true"), Shell("true"), Stall())
-    result = claude.run("arm", "--nasde-timeout=6")
-    assert (result.record.outcome, list(result.record.marks)) == ("failed", ["timed_out"]), result
-    assert_counts_what_was_billed(result.record, model)
+def test_running_out_of_turns_is_a_fair_try(claude, model):
+    model.script(Shell("true"), Shell("touch done"))
     claude.variant(agent="claude", model=MODEL, max_turns=1)
     result = claude.run()
     assert (result.record.outcome, list(result.record.marks)) == ("failed", ["max_turns"]), result
@@ -150,7 +209,7 @@ def test_a_machine_without_npm_plans_the_default_version_and_refuses_another(cla
 
 def test_agent_path_runs_the_users_own_program(claude, tmp_path):
     claude.env["NASDE_CACHE_DIR"] = str(tmp_path / "cache")
-    real = claude_folder(DEFAULT_VERSION, host_platform())
+    real = Claude().download(DEFAULT_VERSION, host_platform())[0].folder
     claude.configure(local={"read_only": [str(real)]})
     claude.write({"wrapper": f'#!/bin/sh\ntouch wrapped\nexec {real}/claude "$@"\n'})
     claude.variant(agent="claude", model=MODEL, agent_path="../../wrapper")

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_nasde.reports.text import compact, dollars, duration, one_line, percent
+from pytest_nasde.host.text import compact, dollars, duration, one_line, percent
 
 
 @given(st.text(st.characters(exclude_categories=[]) | st.sampled_from("\x1b[]0;m\x07\r\n\ud800\uffff<&")))

@@ -21,7 +21,7 @@ KEY = "dummy-key-for-the-scripted-model"
 
 def passes_if(condition):
     """A test.sh."""
-    return f"if {condition}; then echo 1; else echo 0; fi > {REWARD}\n"
+    return f"if {{ {condition}; }} >&2; then echo 1; else echo 0; fi > {REWARD}\n"
 
 
 def write(folder, files):

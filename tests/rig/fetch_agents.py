@@ -1,12 +1,13 @@
 """Downloads the agent CLIs that the tests run, with the product's own installer."""
 
 import os
+import pkgutil
 import sys
 from pathlib import Path
 
 from platformdirs import user_cache_path
 
-from pytest_nasde.agents.claude import DEFAULT_VERSION, claude_folder
+from pytest_nasde.agents.choice import BUILT_IN
 from pytest_nasde.errors import InfrastructureError
 from pytest_nasde.sandboxes.base import Platform
 from pytest_nasde.sandboxes.local import host_platform
@@ -18,14 +19,16 @@ def is_fetched(agent):
     return any(not path.name.endswith(".unfinished") for path in CACHE.glob(f"agents/{agent}-*"))
 
 
-def main():
+def main(names):
     os.environ["NASDE_CACHE_DIR"] = str(CACHE)
-    for platform in {host_platform(), Platform("linux", host_platform().arch)}:
-        try:
-            claude_folder(DEFAULT_VERSION, platform)
-        except InfrastructureError as error:
-            print(f"The tests of this agent will be skipped: {error}", file=sys.stderr)
+    for name in names:
+        agent = pkgutil.resolve_name(f"pytest_nasde.agents.{BUILT_IN[name]}")()
+        for platform in {host_platform(), Platform("linux", host_platform().arch)}:
+            try:
+                agent.download(agent.default_version, platform)
+            except InfrastructureError as error:
+                print(f"The tests of {name} will be skipped: {error}", file=sys.stderr)
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:] or ["claude", "codex", "gemini", "aider"])

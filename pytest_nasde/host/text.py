@@ -1,6 +1,7 @@
-"""Small pieces of formatting that every report shares."""
+"""Small pieces of formatting that messages and reports share."""
 
 import re
+from collections.abc import Sequence
 
 _ESCAPE_SEQUENCE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\))")
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
@@ -35,3 +36,8 @@ def compact(count: float) -> str:
 def percent(fraction: float) -> str:
     """Never rounds to all or nothing."""
     return f"{min(max(fraction, 0.01), 0.99) if 0 < fraction < 1 else fraction:.0%}"
+
+
+def some(names: Sequence[str]) -> str:
+    distinct = list(dict.fromkeys(names))
+    return ", ".join(distinct[:5]) + (f" and {len(distinct) - 5:,} more" if distinct[5:] else "")

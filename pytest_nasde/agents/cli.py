@@ -1,0 +1,126 @@
+"""What the adapters of real coding-agent CLIs share."""
+
+import posixpath
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import ClassVar
+
+from pytest_nasde.agents import install
+from pytest_nasde.agents.base import AgentRun, BaseAgent, Plan, Session
+from pytest_nasde.benchmark.equipment import Equipment
+from pytest_nasde.benchmark.files import File
+from pytest_nasde.benchmark.task import Task
+from pytest_nasde.benchmark.variant import Variant
+from pytest_nasde.errors import Findings
+from pytest_nasde.sandboxes.base import Platform, Tool
+
+
+@dataclass(frozen=True)
+class Login:
+    env: dict[str, str] = field(repr=False)
+    secrets: frozenset[str] = field(repr=False)
+    files: list[File] = field(default_factory=list)
+    """Relative to `Session.private`."""
+
+
+class CliAgent(BaseAgent, ABC):
+    name: ClassVar[str]
+    default_version: ClassVar[str]
+    efforts: ClassVar[Sequence[str] | None] = None
+    """None if the CLI decides what is valid."""
+    reads: ClassVar[Sequence[str]]
+    """The instruction files that it looks for. It takes the first that exists."""
+    settings: ClassVar[Mapping[str, str]] = {}
+    """Variables that a variant's `[env]` may override."""
+    config_folder: ClassVar[str | None] = None
+    """The CLI's folder in the user's home, if `run` points it at `Session.private`/`name` instead."""
+    transports: ClassVar[Sequence[str]] = ("stdio", "http", "sse")
+    has_turn_limit: ClassVar[bool] = True
+
+    @abstractmethod
+    def login(self, host: Mapping[str, str], own: Mapping[str, str], where: str) -> Login:
+        """Picks this CLI's credentials out of the host's variables and the variant's `own`, or raises ConfigError."""
+
+    @abstractmethod
+    def download(self, version: str, platform: Platform) -> Sequence[Tool]:
+        """The CLI, as the tool `name`, and any runtime that it needs."""
+
+    @abstractmethod
+    def run(self, session: Session) -> AgentRun: ...
+
+    def check_download(self, variant: Variant, version: str) -> None:
+        install.require_npm(variant, f"{self.name}-{version}")
+
+    def plan(self, task: Task, variant: Variant) -> Plan:
+        findings = Findings()
+        findings.problems += self._setting_problems(variant)
+        with findings.gathering():
+            plan = super().plan(task, variant)
+            findings.problems += self._equipment_problems(plan.equipment, variant)
+        with findings.gathering():
+            login = self.login(variant.project.environ, variant.variables().values, variant.where)
+        with findings.gathering():
+            version = self._version(variant)
+        findings.raise_problems()
+
+        def tools(platform: Platform) -> Sequence[Tool]:
+            return self.own_tools(variant, platform) if variant.config.agent_path else self.download(version, platform)
+
+        moved = [
+            file for file in plan.outside if self.config_folder and file.path.startswith(f"~/{self.config_folder}/")
+        ]
+        first_read = next((name for name in self.reads if name in plan.equipment.instruction_files), None)
+        return replace(
+            plan,
+            version=version,
+            needs_model=True,
+            env={**self.settings, **plan.env, **login.env},
+            secrets=plan.secrets | login.secrets,
+            outside=[file for file in plan.outside if file not in moved],
+            private=[replace(file, path=posixpath.join(self.name, file.path.split("/", 2)[2])) for file in moved],
+            logins=login.files,
+            tools=tools,
+            context_tokens=plan.equipment.context_tokens(set(plan.equipment.instruction_files) - {first_read}),
+        )
+
+    def own_tools(self, variant: Variant, platform: Platform) -> Sequence[Tool]:
+        return [Tool(self.name, install.own_program(variant, self.name)[0])]
+
+    def program(self, session: Session, downloaded: str) -> str:
+        """The CLI's path in the sandbox. `downloaded` is its path inside the tool that `download` gives."""
+        own = session.variant.config.agent_path
+        inner = install.own_program(session.variant, self.name)[1] if own else downloaded
+        return f"{session.sandbox.layout.tools}/{self.name}/{inner}"
+
+    def _version(self, variant: Variant) -> str:
+        if variant.config.agent_path:
+            return install.own_program(variant, self.name)[0].name
+        version = install.pinned_version(variant, self.default_version)
+        self.check_download(variant, version)
+        return version
+
+    def _setting_problems(self, variant: Variant) -> list[str]:
+        config, problems = variant.config, []
+        if not config.model:
+            problems.append("model: is required; add it, or pass --nasde-model")
+        if config.reasoning_effort and self.efforts is not None and config.reasoning_effort not in self.efforts:
+            choices = (
+                f"should be one of {', '.join(self.efforts)}" if self.efforts else f"{self.name} has no such setting"
+            )
+            problems.append(f"reasoning_effort: {choices}")
+        if config.max_turns and not self.has_turn_limit:
+            problems.append(f"max_turns: {self.name} has no such limit; remove it")
+        return [f"{variant.where}: {problem}" for problem in problems]
+
+    def _equipment_problems(self, equipment: Equipment, variant: Variant) -> list[str]:
+        """Whatever the CLI would pass over in silence, leaving the arm without its treatment."""
+        problems = []
+        if (given := equipment.instruction_files) and not set(given) & set(self.reads):
+            problems.append(f"{self.name} does not read {given[0]}; rename it to {self.reads[0]}")
+        for name, server in equipment.servers.items():
+            if server.kind not in self.transports:
+                problems.append(f"{self.name} cannot use the {server.kind} MCP server {name!r}")
+        if equipment.claude_config and self.name != "claude":
+            problems.append(f"claude_config.json holds settings that {self.name} would not read")
+        return [f"{variant.where}: {problem}" for problem in problems]
