@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import ClassVar, Protocol
 
@@ -64,14 +64,20 @@ class Session:
     finished: list[Finished] = field(default_factory=list)
 
     def exec(
-        self, command: str, *, stdin: str = "", env: Mapping[str, str] | None = None, stdout: Sink | None = None
+        self,
+        command: str,
+        *,
+        stdin: str = "",
+        env: Mapping[str, str] | None = None,
+        stdout: Sink | None = None,
+        stderr: Sink | None = None,
     ) -> Finished:
         """Runs as the task's agent user, with the plan's variables, until the deadline. The output is logged."""
 
-        def follow(data: bytes) -> None:
-            self.stdout_log(data)
-            if stdout:
-                stdout(data)
+        def follow(log: Sink, sink: Sink | None, data: bytes) -> None:
+            log(data)
+            if sink:
+                sink(data)
 
         done = self.sandbox.exec(
             command,
@@ -79,8 +85,8 @@ class Session:
             env={**self.plan.env, **(env or {})},
             stdin=stdin.encode(),
             timeout=max(self.deadline - time.monotonic(), 0.001),
-            stdout=follow,
-            stderr=self.stderr_log,
+            stdout=partial(follow, self.stdout_log, stdout),
+            stderr=partial(follow, self.stderr_log, stderr),
         )
         self.finished.append(done)
         return done
