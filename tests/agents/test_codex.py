@@ -1,0 +1,198 @@
+"""The real Codex, against the scripted model."""
+
+import base64
+import json
+import time
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pytest_nasde.agents.codex import Codex
+from pytest_nasde.agents.codex_login import codex_login
+from pytest_nasde.agents.codex_rollout import Rollouts
+from pytest_nasde.agents.codex_stream import CodexStream
+from pytest_nasde.agents.events import JsonLines
+from pytest_nasde.benchmark.equipment import Equipment
+from pytest_nasde.errors import ConfigError, InfrastructureError
+from pytest_nasde.results.records import AgentRecord
+from pytest_nasde.sandboxes.base import Finished, Platform
+from pytest_nasde.sandboxes.local import host_platform
+from tests.agents.contract import SERVER, EquippedCliContract, assert_counts_what_was_billed, skill
+from tests.rig.bench import KEY, passes_if, write
+from tests.rig.model import Call, Mcp, Say, Shell, UseSkill
+
+MODEL = "gpt-5.5"
+CODE_MODE_MODEL = "gpt-6.3-astra"
+
+
+def token(life_sec):
+    claims = {"exp": int(time.time()) + life_sec, "https://api.openai.com/auth": {"chatgpt_plan_type": "plus"}}
+    return f"e30.{base64.urlsafe_b64encode(json.dumps(claims).encode()).decode().rstrip('=')}.signature"
+
+
+def saved_login(folder, access):
+    tokens = {"access_token": access, "id_token": token(5), "refresh_token": "single-use", "account_id": "account"}
+    return write(folder, {"auth.json": {"tokens": tokens, "last_refresh": "2020-01-01T00:00:00Z"}})
+
+
+class TestCodex(EquippedCliContract):
+    agent, model_name, instruction_file, skills_folder = "codex", MODEL, "AGENTS.md", "agents_skills"
+
+    def login(self, url):
+        return {"OPENAI_API_KEY": KEY, "OPENAI_BASE_URL": f"{url}/v1"}
+
+    def test_settings_and_long_instructions_arrive_with_the_variants_own_config(self, bench, model):
+        folder = {"AGENTS.md": "Filler.\n" * 9000 + "LAST-LINE\n", "own.toml": {"developer_instructions": "OWN-CONFIG"}}
+        folder["agents_skills/named/SKILL.md"] = skill("named")
+        self.prepare(bench, model, folder=folder, files={"~/.codex/config.toml": "own.toml"}, reasoning_effort="high")
+        bench.task(instruction="Use $named here.")
+        result = bench.run()
+        assert result.trial.passed, result
+        first = model.requests[0]
+        assert [text for text in ("LAST-LINE", "OWN-CONFIG", "Body of named.") if text not in first.text] == []
+        assert (first.body["reasoning"]["effort"], first.headers["authorization"]) == ("high", f"Bearer {KEY}")
+        assert [(part.loaded, part.uses) for part in result.record.treatment.parts] == [("yes", 1)]
+
+    def test_code_mode_counts_each_use_and_a_forked_subagent_once(self, docker_bench, model):
+        servers = {"my-tool": {"command": "python3", "args": ["server.py"]}}
+        self.prepare(docker_bench, model)
+        docker_bench.write({"app/server.py": SERVER})
+        folder = {"agents_skills/tidy/SKILL.md": skill("tidy")}
+        docker_bench.variant(agent="codex", model=CODE_MODE_MODEL, mcp_servers=servers, folder=folder)
+        shout = "text(await tools.mcp__my_tool__shout({word: 'hi'}));"
+        spawn = Call("spawn_agent", {"task_name": "helper", "message": "Help."})
+        wait = Call("wait_agent", {"timeout_ms": 30000})
+        model.script(UseSkill("tidy"), Call("exec", shout * 2), spawn, wait, Shell("touch done"), Say("Finished."))
+        child = [Say("Helped."), Mcp("my-tool", "shout", {"word": "child"})]
+
+        def respond(request):
+            is_child = "helper" in json.loads(request.headers["x-codex-turn-metadata"]).get("agent_name", "")
+            return child.pop() if is_child else None
+
+        model.respond = respond
+        result = docker_bench.run()
+        assert (result.record.outcome, result.record.marks, result.record.agent.reply) == ("passed", {}, "Finished.")
+        assert_counts_what_was_billed(result.record, model)
+        assert {part.name: part.uses for part in result.record.treatment.parts} == {"tidy": 1, "my-tool": 3}
+        (subagent,) = result.trial.trajectory["subagent_trajectories"]
+        assert [step["message"] for step in subagent["steps"]] == ["", "Helped."]
+        assert subagent["trajectory_id"] in json.dumps(result.trial.trajectory["steps"])
+
+    def test_spending_is_reported_during_the_run(self, any_bench, model, tmp_path):
+        self.prepare(any_bench, model)
+        watched = f"""
+            from pathlib import Path
+            from pytest_nasde.agents.codex import Codex
+
+            class Watched(Codex):
+                def run(self, session):
+                    session.report_spending = lambda calls: Path("{tmp_path}/spent").write_text(calls[0].model)
+                    return super().run(session)
+        """
+        any_bench.write({"watched.py": watched})
+        any_bench.variant(agent="watched:Watched", model=MODEL)
+        model.script(Shell("sleep 5"), Shell("touch done"), Say("Finished."))
+        record = any_bench.run().record
+        assert (record.outcome, record.marks) == ("passed", {}), record.error
+        assert (tmp_path / "spent").read_text() == MODEL
+        assert_counts_what_was_billed(record, model)
+
+    def test_lingering_after_the_last_turn_is_no_timeout(self, bench, model):
+        saved = b"\n".join(request_lines(0)).decode()
+        script = f"""#!/bin/sh
+mkdir "$CODEX_HOME/sessions" && echo '{saved}' > "$CODEX_HOME/sessions/rollout-1.jsonl"
+touch done; echo '{{"type": "turn.completed"}}'; sleep 60
+"""
+        bench.write({"lingers": script})
+        record = self.prepare(bench, model, agent_path="../../lingers").run("arm", "--nasde-timeout=2").record
+        assert (record.outcome, record.marks, record.tokens.input) == ("passed", {}, 100), record.error
+
+    def test_tools_that_cannot_start_are_an_error(self, bench, model):
+        self.prepare(bench, model)
+        (tool,) = Codex().download(Codex.default_version, host_platform())
+        bench.variant(agent="codex", model=CODE_MODE_MODEL, agent_path=str(tool.folder / "bin/codex"))
+        record = bench.run().record
+        assert (record.outcome, record.error.kind) == ("error", "agent")
+        assert "could not start its tools" in record.error.message
+
+    def test_a_subscription_enters_without_its_refresh_token_and_leaves_no_trace(self, bench, model, tmp_path):
+        folder = {"own.toml": {"chatgpt_base_url": model.url}}
+        env = {"OPENAI_BASE_URL": f"{model.url}/v1"}
+        self.prepare(bench, model, env=env, folder=folder, files={"~/.codex/config.toml": "own.toml"})
+        home = saved_login(tmp_path / "codex-home", access := token(86400))
+        before = (home / "auth.json").read_bytes()
+        bench.env = {"CODEX_HOME": str(home)}
+        bench.task(test=passes_if('[ -s done ] && [ ! -e "$(cat done)" ]'))
+        model.script(Shell('cat "$CODEX_HOME/auth.json" && echo "$CODEX_HOME/auth.json" > done'))
+        result = bench.run("arm", "--nasde-timeout=25")
+        assert result.trial.passed, result
+        assert model.requests[0].headers["authorization"] == f"Bearer {access}"
+        assert access in model.requests[-1].text
+        assert "single-use" not in model.requests[-1].text
+        assert not any(access.encode() in path.read_bytes() for path in result.trial.folder.rglob("*.*"))
+        assert (home / "auth.json").read_bytes() == before
+
+    def test_preflight_refuses_an_expired_login_and_a_broken_config(self, bench, model, tmp_path):
+        self.prepare(bench, model)
+        files = {"~/.codex/config.toml": "own.toml"}
+        bench.variant(
+            "bad", agent="codex", model=MODEL, env={"CODEX_API_KEY": KEY}, files=files, folder={"own.toml": "["}
+        )
+        bench.env = {"CODEX_HOME": str(saved_login(tmp_path / "codex-home", token(-1)))}
+        result = bench.run("arm,bad")
+        assert (result.code, model.requests) == (4, []), result
+        assert "has expired; run `codex login`" in result.output
+        assert "config.toml: is not valid TOML" in result.output
+
+
+def test_the_variants_key_wins_and_a_subscription_never_goes_to_the_hosts_gateway(tmp_path):
+    assert codex_login({"CODEX_API_KEY": "host"}, {"OPENAI_API_KEY": "own"}, "").env == {"CODEX_API_KEY": "own"}
+    host = {"CODEX_HOME": str(tmp_path), "OPENAI_BASE_URL": "http://gateway.invalid"}
+    with pytest.raises(ConfigError, match="has no login"):
+        codex_login(host, {}, "")
+    saved_login(tmp_path, token(86400))
+    assert codex_login(host, {}, "").env == {}
+
+
+def test_a_platform_without_a_build_is_refused():
+    with pytest.raises(InfrastructureError, match="not made for linux on s390x"):
+        Codex().download(Codex.default_version, Platform("linux", "s390x"))
+
+
+def line(kind, **payload):
+    return json.dumps({"timestamp": "2027-01-01T00:00:00Z", "type": kind, "payload": payload}).encode()
+
+
+def request_lines(number):
+    usage = {"input_tokens": 100, "output_tokens": 10}
+    return [
+        line("response_item", type="function_call", call_id=f"c{number}", name="run", arguments='{"cmd": "é"}'),
+        line("token_usage_record", response_id=f"r{number}", model=MODEL, usage=usage),
+        line("response_item", type="function_call_output", call_id=f"c{number}", output="ok"),
+        b'{"type": "item.completed", "item": {"type": "agent_message"}}',
+    ]
+
+
+KINDS = st.sampled_from(["session_meta", "response_item", "token_usage_record", "event_msg", "turn.failed", "new"])
+LEAVES = st.none() | st.integers() | st.sampled_from(["message", "x_call", "x_output", "reasoning", "item_completed"])
+VALUES = LEAVES | st.lists(LEAVES) | st.dictionaries(st.sampled_from(["type", "item", "id", "usage", "role"]), LEAVES)
+NOISE = st.binary() | st.builds(lambda kind, a, b: line(kind, type=a, item=b, id=b), KINDS, VALUES, VALUES)
+
+
+@given(st.lists(st.tuples(st.integers(0, 12), NOISE), max_size=6), st.integers(0, 3000), st.integers(1, 200))
+def test_every_whole_usage_record_counts_whatever_is_cut_or_mixed_in(noise, cut, chunk):
+    lines = [text for number in range(3) for text in request_lines(number)]
+    for place, text in noise:
+        lines.insert(place, text)
+    data = b"\n".join([*lines, b""])[:cut]
+    rollouts, stream = Rollouts(Equipment()), CodexStream(Equipment(), lambda: None)
+    for sink in (JsonLines(rollouts.handle), JsonLines(stream.handle)):
+        for start in range(0, len(data), chunk):
+            sink(data[start : start + chunk])
+        sink.flush()
+    run = stream.finish(Finished(1), rollouts)
+    whole = sum(request_lines(number)[1] in data for number in range(3))
+    assert sum(call.tokens.input for call in run.trajectory.calls) == 100 * whole
+    assert run.fault or "agent_crashed" in run.marks
+    json.dumps(run.trajectory.to_atif(AgentRecord(name="codex"), "Do it."))
