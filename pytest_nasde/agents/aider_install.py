@@ -47,7 +47,16 @@ def install_aider(version: str, platform: Platform, folder: Path) -> None:
             _create(Path(scratch, "runtime"), host_platform())
             python = Path(scratch, PYTHON)
         options = ["--quiet", "--no-compile", "--only-binary=:all:", f"--target={library}/site-packages"]
-        pip = [str(python), "-I", "-m", "pip", "install", *options, *_wheel_platforms(platform), f"aider-chat=={version}"]
+        pip = [
+            str(python),
+            "-I",
+            "-m",
+            "pip",
+            "install",
+            *options,
+            *_wheel_platforms(platform),
+            f"aider-chat=={version}",
+        ]
         run_program(pip, fault=Fault.DOWNLOAD, timeout=DOWNLOAD_TIMEOUT_SEC)
         # The folder is attached read-only, with new file times. Some packages hold files that never compile.
         options = ["-qq", "-f", "-j0", "--invalidation-mode=unchecked-hash", "-x", "/(tests|idlelib|pip)/"]
