@@ -66,7 +66,7 @@ def install_aider(version: str, platform: Platform, folder: Path) -> None:
 def _create(prefix: Path, platform: Platform, *packages: str) -> None:
     if not (program := installer()):
         raise InfrastructureError(Fault.SETUP, NO_INSTALLER)
-    options = ["--yes", "--quiet", "--prefix", str(prefix), "--override-channels", "--channel", "conda-forge"]
+    options = ["--yes", "--prefix", str(prefix), "--override-channels", "--channel", "conda-forge"]
     run_program(
         [program, "create", *options, "python=3.12", "pip", *packages],
         fault=Fault.DOWNLOAD,
