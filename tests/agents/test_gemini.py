@@ -1,6 +1,7 @@
 """The real Gemini CLI, against the scripted model."""
 
 import json
+import queue
 import time
 
 import pytest
@@ -15,6 +16,7 @@ from pytest_nasde.errors import ConfigError, InfrastructureError
 from pytest_nasde.results.records import AgentRecord
 from pytest_nasde.sandboxes.base import Finished, Platform
 from tests.agents.contract import SERVER, EquippedCliContract, assert_counts_what_was_billed, skill
+from tests.rig import mcp_server
 from tests.rig.bench import KEY, passes_if, write
 from tests.rig.model import Call, Fail, Mcp, Say, Shell
 from tests.rig.parts import require_agent
@@ -105,6 +107,36 @@ def test_own_settings_are_merged_and_a_servers_variables_arrive_as_written(gemin
         "a": ("yes", 0),
         "a_b": ("yes", 1),
     }
+
+
+def test_an_sse_server_is_used_and_a_denied_tool_is_recorded(gemini, model, monkeypatch):
+    replies = queue.Queue()
+
+    class Sse(mcp_server.Handler):
+        def do_GET(self):
+            self.send_response(200)
+            self.send_header("Content-Type", "text/event-stream")
+            self.end_headers()
+            self.wfile.write(b"event: endpoint\ndata: /messages\n\n")
+            for message in iter(replies.get, None):
+                self.wfile.write(f"data: {json.dumps(message)}\n\n".encode())
+
+        def do_POST(self):
+            if message := mcp_server.answer(json.loads(self.rfile.read(int(self.headers["Content-Length"]))), "SSE"):
+                replies.put(message)
+            self.send_response(202)
+            self.end_headers()
+
+    monkeypatch.setattr(mcp_server, "Handler", Sse)
+    rule = {"toolName": "run_shell_command", "commandPrefix": "touch", "decision": "deny", "priority": 999}
+    policy = {"folder": {"rules.toml": {"rule": [rule]}}, "files": {"~/.gemini/policies/rules.toml": "rules.toml"}}
+    model.script(Mcp("old", "shout", {"word": "hi"}), Shell("touch done"))
+    with mcp_server.http_server() as url:
+        gemini.variant(agent="gemini", model=MODEL, mcp_servers={"old": {"url": url, "type": "sse"}}, **policy)
+        result = gemini.run()
+        replies.put(None)
+    assert "HI from SSE" in model.requests[-1].text
+    assert (result.record.outcome, result.record.treatment.permission_denials) == ("failed", ["run_shell_command"])
 
 
 def test_what_did_not_load_is_an_error_before_anything_is_paid(gemini, model):
