@@ -43,6 +43,7 @@ class Fault(StrEnum):
     MEMORY = "memory"
     MODEL = "model"
     RATE_LIMIT = "rate_limit"
+    REVIEW = "review"
     REWARD = "reward"
     SETUP = "setup"
     TREATMENT = "treatment"

@@ -62,7 +62,7 @@ class ClaudeStream:
         """The stream shows a reply's output tokens as they stood at its start; the saved session has them all."""
         message = event["message"]
         if event["type"] == "assistant" and message["model"] != "<synthetic>":
-            call = ModelCall(model=message["model"], tokens=_request_tokens(message["usage"]))
+            call = ModelCall(model=message["model"], tokens=request_tokens(message["usage"]))
             known = self._calls.setdefault(str(message["id"]), call)
             if call.tokens.output >= known.tokens.output:
                 known.tokens = call.tokens
@@ -103,7 +103,7 @@ class ClaudeStream:
         message, self._retrying = event["message"], None
         key = str(message["id"])
         if key not in self._steps:
-            call = ModelCall(model=message["model"], tokens=_request_tokens(message["usage"]))
+            call = ModelCall(model=message["model"], tokens=request_tokens(message["usage"]))
             timestamp = datetime.fromisoformat(event["timestamp"]).isoformat() if "timestamp" in event else None
             self._calls[key], self._steps[key] = call, Step(timestamp=timestamp, call=call)
             self._steps_under(event.get("parent_tool_use_id")).append(self._steps[key])
@@ -192,7 +192,7 @@ def _loaded(init: Event, equipment: Equipment) -> dict[tuple[str, str], bool]:
     return loaded
 
 
-def _request_tokens(usage: Event) -> Tokens:
+def request_tokens(usage: Event) -> Tokens:
     cached, written = usage.get("cache_read_input_tokens") or 0, usage.get("cache_creation_input_tokens") or 0
     return Tokens(
         input=(usage.get("input_tokens") or 0) + cached + written,

@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import Field
 
@@ -47,7 +47,7 @@ class Local(Table):
 
 
 class Evaluation(Table):
-    backend: Literal["anthropic", "claude", "codex"] | None = None
+    backend: Word | None = None
     model: Word | None = None
     dimensions_file: Word = "assessment_dimensions.json"
     eval_repetitions: PositiveCount = 3

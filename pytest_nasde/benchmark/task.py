@@ -8,6 +8,7 @@ from pathlib import Path
 from pytest_nasde.benchmark.documents import check_file_names, parse_document, read_text, shown, validate
 from pytest_nasde.benchmark.files import File, read_folder
 from pytest_nasde.benchmark.project import Project
+from pytest_nasde.benchmark.rubric import Rubric, load_rubric
 from pytest_nasde.benchmark.task_file import TaskFile
 from pytest_nasde.benchmark.variables import Expanded, expand
 from pytest_nasde.errors import ConfigError, Findings
@@ -28,6 +29,7 @@ class Task:
     config: TaskFile = field(repr=False)
     instruction: str = field(repr=False)
     project: Project = field(repr=False)
+    rubric: Rubric = field(default_factory=Rubric, repr=False)
 
     @property
     def where(self) -> str:
@@ -46,6 +48,10 @@ class Task:
     @property
     def has_solution(self) -> bool:
         return (self.folder / "solution/solve.sh").is_file()
+
+    @property
+    def needs_reviewer(self) -> bool:
+        return bool(self.rubric.for_model)
 
     @property
     def dockerfile(self) -> Path | None:
@@ -135,8 +141,10 @@ def load_task(folder: Path, project: Project, findings: Findings) -> Task:
     for part, name in (("environment", "Dockerfile"), ("solution", "solve.sh")):
         with own.gathering():
             check_file_names(folder / part, [name])
+    with own.gathering():
+        rubric = load_rubric(folder, project, frozenset())
     own.raise_problems()
-    return Task(folder.name, folder, config, instruction, project)
+    return Task(folder.name, folder, config, instruction, project, rubric)
 
 
 def without_generated_blocks(text: str) -> str:

@@ -18,6 +18,7 @@ from pytest_nasde.plugin.preflight import FINDINGS_KEY, Outlook, PlannedTrial
 from pytest_nasde.plugin.progress import Progress
 from pytest_nasde.plugin.run import Run, usage_error
 from pytest_nasde.reports import junit
+from pytest_nasde.reports.scores import score_lines
 from pytest_nasde.reports.terminal import summary_lines
 from pytest_nasde.results.records import Failure
 from pytest_nasde.results.store import RESULT, Trial
@@ -115,19 +116,24 @@ class Controller:
         skipped_all = self._outlook["selected_trials"] and not ran
         if skipped_all and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
+        if self._lacks_reviews() and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if self._outlook and self._outlook["stands_down"] and self._outlook["selected_trials"]:
             terminalreporter.write_line("nasde: no trials ran beside these ordinary tests; ask with --nasde-variant")
         for job, trials in self._trials.items():
             terminalreporter.write_sep("=", one_line(f"nasde: {trials[0].record.benchmark}"))
-            for line in summary_lines([trial.record for trial in trials]):
+            for line in [*summary_lines([trial.record for trial in trials]), *score_lines(trials)]:
                 terminalreporter.write_line(line)
             terminalreporter.write_line(one_line(f"results: {shown(job)}"))
         if self._stopped_early and (missing := len(self._planned) - sum(map(len, self._trials.values()))):
             spent = sum(status["cost_usd"] for status in all_statuses(self.run.state) if status["activity"])
             line = f"nasde: {missing} of {counted(len(self._planned), 'trial')} did not finish and went uncounted"
             terminalreporter.write_line(line + (f", after spending at least {dollars(spent)}" if spent else ""))
+
+    def _lacks_reviews(self) -> bool:
+        return any(trial.assessment.failed_reviews for trials in self._trials.values() for trial in trials)
 
     @property
     def _planned(self) -> dict[str, PlannedTrial]:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from pytest_nasde.plugin.cases import Case
     from pytest_nasde.plugin.run import Run
     from pytest_nasde.results.store import Trial
+    from pytest_nasde.reviewers.base import Reviewer
     from pytest_nasde.sandboxes.base import SandboxFactory
 
 RUN: pytest.StashKey[Run] = pytest.StashKey()
@@ -55,8 +56,12 @@ def nasde_agent(nasde_variant: Variant, pytestconfig: pytest.Config) -> Agent:
 
 
 @pytest.fixture
-def nasde_reviewer() -> None:
-    """What scores the trial's dimensions. There is no built-in reviewer."""
+def nasde_reviewer(nasde_task: Task, pytestconfig: pytest.Config) -> Reviewer | None:
+    """What scores the trial's dimensions, as nasde.toml's `[evaluation]` says. None for no review."""
+    from pytest_nasde.reviewers.choice import choose_reviewer
+
+    with pytestconfig.stash[RUN].plain_errors():
+        return choose_reviewer(nasde_task.project) if nasde_task.needs_reviewer else None
 
 
 @pytest.fixture
@@ -67,7 +72,8 @@ def nasde_trial(
     nasde_variant: Variant,
     nasde_sandbox: SandboxFactory,
     nasde_agent: Agent,
-    nasde_reviewer: None,
+    nasde_reviewer: Reviewer | None,
 ) -> Trial:
     """The finished trial, shared by every test that asks for it. A trial without a verdict is an error here."""
-    return request.config.stash[RUN].trial(request.node, nasde_task, nasde_variant, nasde_sandbox, nasde_agent)
+    run = request.config.stash[RUN]
+    return run.trial(request.node, nasde_task, nasde_variant, nasde_sandbox, nasde_agent, nasde_reviewer)

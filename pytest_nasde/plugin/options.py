@@ -1,25 +1,38 @@
 """The command-line options."""
 
-import argparse
-import math
-
 import pytest
+
+from pytest_nasde.host import arguments
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("nasde", "benchmarks of coding agents").addoption
     add("--nasde-variant", action="append", default=[], metavar="A[,B]", help="Variants to run. Repeatable.")
     add("--nasde-all-variants", action="store_true", help="Run every variant in variants/.")
-    add("--nasde-attempts", type=_count, default=1, metavar="N", help="Independent tries per task and variant.")
-    add("--nasde-sandbox", type=_name, metavar="NAME", help="auto (default), docker, local or module:Class.")
+    add(
+        "--nasde-attempts", type=arguments.count, default=1, metavar="N", help="Independent tries per task and variant."
+    )
+    add("--nasde-sandbox", type=arguments.name, metavar="NAME", help="auto (default), docker, local or module:Class.")
     add("--nasde-allow-unconfined", action="store_true", help="Let an agent use the local sandbox without bubblewrap.")
-    add("--nasde-model", type=_name, metavar="MODEL", help="Use this model instead of each variant's.")
-    add("--nasde-effort", type=_name, metavar="LEVEL", help="Use this reasoning effort instead of each variant's.")
+    add("--nasde-model", type=arguments.name, metavar="MODEL", help="Use this model instead of each variant's.")
+    add(
+        "--nasde-effort",
+        type=arguments.name,
+        metavar="LEVEL",
+        help="Use this reasoning effort instead of each variant's.",
+    )
     add(
         "--nasde-timeout",
-        type=_amount,
+        type=arguments.amount,
         metavar="SECONDS",
         help="Give the agent this long instead of each task's limit.",
+    )
+    add("--nasde-without-eval", action="store_true", help="Skip the model's reviews.")
+    add(
+        "--nasde-eval-repetitions",
+        type=arguments.count,
+        metavar="N",
+        help="Reviews per trial; also for oracle and nop.",
     )
     add("--nasde-jobs-dir", metavar="DIR", help="Store results here instead of the benchmark's jobs/.")
     parser.addini("nasde_junit_properties", "Add nasde.* properties to reports.", type="bool", default=True)
@@ -60,25 +73,3 @@ def progress_interval(config: pytest.Config) -> float:
     if not 0 <= seconds <= 86_400:
         raise ValueError(seconds)
     return seconds
-
-
-def _name(text: str) -> str:
-    """An unset shell variable must not pass for "as the files say"."""
-    if not text.strip():
-        raise argparse.ArgumentTypeError("should not be empty")
-    return text.strip()
-
-
-def _count(text: str) -> int:
-    if not text.strip().isdecimal() or not 1 <= int(text) <= 10_000:
-        raise argparse.ArgumentTypeError(f"should be a whole number from 1 to 10,000, not {text!r}")
-    return int(text)
-
-
-def _amount(text: str) -> float:
-    try:
-        if 0 < float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"should be a number above 0, not {text!r}")

@@ -12,12 +12,13 @@ from pytest_nasde.agents.base import Plan
 from pytest_nasde.agents.choice import choose_agent
 from pytest_nasde.benchmark.documents import shown
 from pytest_nasde.benchmark.sources import pin_source
-from pytest_nasde.errors import Findings
+from pytest_nasde.errors import ConfigError, Findings
 from pytest_nasde.host.text import counted, some
 from pytest_nasde.plugin import cases
 from pytest_nasde.plugin.cases import Case
 from pytest_nasde.plugin.options import only_looks
 from pytest_nasde.plugin.run import Run
+from pytest_nasde.reviewers.choice import choose_reviewer
 from pytest_nasde.trial.spec import check_pairing, check_task, configuration_fingerprint
 
 FINDINGS_KEY = "preflight"
@@ -52,6 +53,7 @@ class Preflight:
         self.run = run
         self._sandboxes: dict[Path, str] = {}
         self._arms: defaultdict[tuple[Path, str], list[tuple[Case, Plan]]] = defaultdict(list)
+        self._reviewers: dict[Path, str] = {}
         self._checked_tasks: set[Path] = set()
 
     @pytest.hookimpl(tryfirst=True)
@@ -100,6 +102,7 @@ class Preflight:
         self.run.state.put("jobs", [str(job.folder.parent.resolve()) for job in jobs])
         for item, case in pairs.values():
             self._check_trial(item, case, findings)
+            self._check_reviewer(item, case, findings)
         findings.warnings += self._equal_arms()
         for job in jobs if not findings.problems else []:
             try:
@@ -138,6 +141,21 @@ class Preflight:
                 self._sandboxes[task.folder] = sandboxes.name
                 findings.problems += sandboxes.problems(task, trusted=plan.trusted, plugins=plan.equipment.plugins)
 
+    def _check_reviewer(self, item: pytest.Item, case: Case, findings: Findings) -> None:
+        project = case.task.project
+        if not self.run.repetitions(case.task, case.variant) or project.root in self._reviewers:
+            return
+        if cases.is_replaced(item, "nasde_reviewer"):
+            self._reviewers[project.root] = "the nasde_reviewer fixture"
+            return
+        self._reviewers[project.root] = ""
+        try:
+            reviewer = choose_reviewer(project)
+            reviewer.prepare()
+            self._reviewers[project.root] = f"{reviewer.name} ({reviewer.model})"
+        except ConfigError as error:
+            findings.problems += [f"{problem}; --nasde-without-eval skips the reviews" for problem in error.problems]
+
     def _equal_arms(self) -> Iterator[str]:
         """Only a warning: running one configuration twice is how a team measures its noise."""
         tasks = defaultdict(list)
@@ -157,7 +175,12 @@ class Preflight:
         variants = ", ".join(dict.fromkeys(case.variant.name for case in selected))
         sandboxes = Counter(self._sandboxes.values())
         where = f"; sandbox: {', '.join(sandboxes)}" if sandboxes else ""
-        return [f"{counted(len(trials), 'trial')} of {tasks}; variants: {variants}{where}"]
+        lines = [f"{counted(len(trials), 'trial')} of {tasks}; variants: {variants}{where}"]
+        each = {(c.task.name, c.variant.name): self.run.repetitions(c.task, c.variant) for c in selected}
+        if reviews := sum(each[trial["task"], trial["variant"]] for trial in trials.values()):
+            by = f", by {', '.join(dict.fromkeys(self._reviewers.values()))}" if self._reviewers else ""
+            lines.append(f"{counted(reviews, 'review')}, {max(each.values())} a trial{by}")
+        return lines
 
 
 def _out_of_scope(items: list[pytest.Item]) -> list[str]:

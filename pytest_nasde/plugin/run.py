@@ -22,9 +22,11 @@ from pytest_nasde.plugin.collectors import TaskFile
 from pytest_nasde.plugin.options import asks_for_trials
 from pytest_nasde.reports import junit
 from pytest_nasde.results.store import Job, Trial
+from pytest_nasde.reviewers.base import Reviewer
 from pytest_nasde.sandboxes.base import SandboxFactory
 from pytest_nasde.sandboxes.choice import choose_sandbox
 from pytest_nasde.trial.pipeline import run_trial
+from pytest_nasde.trial.reviewing import Reviewing, repetitions_for
 from pytest_nasde.trial.spec import TrialSpec
 
 
@@ -65,16 +67,33 @@ class Run:
         option = self.config.option
         return choose_sandbox(option.nasde_sandbox, task, self.state, allow_unconfined=option.nasde_allow_unconfined)
 
+    def repetitions(self, task: Task, variant: Variant) -> int:
+        option = self.config.option
+        return (
+            0
+            if option.nasde_without_eval
+            else repetitions_for(task, variant.config.agent, option.nasde_eval_repetitions)
+        )
+
     def is_source(self, path: Path) -> bool:
         """A starting tree's own tests belong in the sandbox, and may not even import here."""
         return self.is_explicit and path in self._source_folders
 
-    def trial(self, item: pytest.Item, task: Task, variant: Variant, sandboxes: SandboxFactory, agent: Agent) -> Trial:
+    def trial(
+        self,
+        item: pytest.Item,
+        task: Task,
+        variant: Variant,
+        sandboxes: SandboxFactory,
+        agent: Agent,
+        reviewer: Reviewer | None,
+    ) -> Trial:
         case, folder = cases.case_of(item), self.trial_folder(item)
         assert case and folder
         variant = replace(variant, name=variant.name + cases.arm_suffix(item))
+        reviewing = Reviewing(task, reviewer, self.repetitions(task, variant), self.state) if reviewer else None
         with self.plain_errors():
-            trial = run_trial(TrialSpec(task, variant, case.attempt, agent, sandboxes, self.state, folder))
+            trial = run_trial(TrialSpec(task, variant, case.attempt, agent, sandboxes, self.state, folder, reviewing))
         added = self.properties(trial, item.nodeid)
         item.user_properties += [entry for entry in added if entry not in item.user_properties]
         if trial.outcome == "error":

@@ -2,6 +2,7 @@
 
 from pytest_nasde.benchmark.documents import shown
 from pytest_nasde.host.text import one_line, printable
+from pytest_nasde.reports.scores import points
 from pytest_nasde.results.store import Trial
 
 _FILES_SHOWN = 20
@@ -15,10 +16,14 @@ def properties(trial: Trial, *, with_figures: bool) -> list[tuple[str, object]]:
     if with_figures:
         values |= {
             "reward": record.reward,
+            "score": None if trial.score is None else round(trial.score, 6),
+            **{f"score.{name}": round(mean, 6) for name, mean in trial.scores.items()},
             "tokens.input": tokens and tokens.input,
             "tokens.cached": tokens and tokens.cached,
             "tokens.output": tokens and tokens.output,
             "cost_usd": record.cost_usd,
+            "review_cost_usd": trial.assessment.cost_usd,
+            "failed_reviews": len(trial.assessment.failed_reviews) or None,
             "duration_sec": record.duration_sec,
             "marks": ",".join(record.marks) or None,
         }
@@ -45,6 +50,8 @@ def explanation(trial: Trial) -> str:
         lines.append(f"Note: the agent exited {record.agent.exit_code}; its output is under agent/")
     if record.discarded_tries:
         lines.append(f"Note: this was try {len(record.discarded_tries) + 1}")
+    if scores := trial.assessment.dimensions:
+        lines.append("Scores: " + ", ".join(f"{name} {points(score)}" for name, score in scores.items()))
     if record.verifier.exit_code is not None or record.verifier.output_end:
         ending = "was stopped" if record.verifier.exit_code is None else f"exited {record.verifier.exit_code}"
         output = [f"    {line}" for line in record.verifier.output_end.splitlines()]

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from pytest_nasde.host.text import compact, counted, dollars, duration, one_line, percent, some
+from pytest_nasde.host.text import compact, counted, dollars, duration, one_line, percent, some, table
 from pytest_nasde.results.records import MARKS, PARTS, TrialRecord
 from pytest_nasde.results.summary import Summary, grouped
 
@@ -14,12 +14,6 @@ def summary_lines(records: Sequence[TrialRecord]) -> list[str]:
     variants = {name: Summary(own) for name, own in grouped(records, lambda record: record.variant).items()}
     rows = [variant_row(name, summary) for name, summary in variants.items()]
     return [*table(_HEADINGS, rows), *map(one_line, notes(variants))]
-
-
-def table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
-    cells = [[one_line(cell) for cell in row] for row in (headings, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
 
 
 def variant_row(name: str, summary: Summary) -> list[str]:

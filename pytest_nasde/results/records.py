@@ -1,4 +1,4 @@
-"""The stored form of a trial: result.json."""
+"""The stored form of a trial and of its reviews."""
 
 from collections.abc import Iterable
 from datetime import datetime
@@ -99,6 +99,43 @@ class Treatment(Record):
     permission_denials: list[str] = Field(default_factory=list)
 
 
+class CheckResult(Record):
+    name: str
+    type: str
+    fraction: float | None
+    """From 0 to 1: how far the check holds. None if it could not run."""
+    passed: bool
+    required: bool = True
+    dimension: str | None = None
+    points: float = 0
+    """What the check is worth when it holds in full."""
+    detail: str = ""
+
+
+class DimensionScore(Record):
+    score: float
+    reasoning: str
+    evidence: list[str] = Field(default_factory=list)
+    unfound_evidence: list[str] = Field(default_factory=list)
+
+
+class ReviewRecord(Record):
+    format_version: int = FORMAT_VERSION
+    fingerprint: str
+    number: int
+    backend: str
+    model: str
+    maxima: dict[str, int]
+    """Of every dimension at the time, also those that checks score."""
+    scores: dict[str, DimensionScore] = Field(default_factory=dict)
+    summary: str = ""
+    cut: list[str] = Field(default_factory=list)
+    error: Failure | None = None
+    calls: list[ModelCall] = Field(default_factory=list)
+    started_at: datetime
+    duration_sec: float = 0
+
+
 class Fingerprints(Record):
     task: str | None = None
     configuration: str | None = None
@@ -121,6 +158,13 @@ class TrialRecord(Record):
     treatment: Treatment = Field(default_factory=Treatment)
     replay_of: str | None = None
     verifier: VerifierRecord = Field(default_factory=VerifierRecord)
+    maxima: dict[str, int] = Field(default_factory=dict)
+    """The task's dimensions when the trial ran."""
+    checks: list[CheckResult] = Field(default_factory=list)
+    check_calls: list[ModelCall] = Field(default_factory=list)
+    """Those of `llm` checks, which count as the reviewer's cost."""
+    precheck: dict[str, Any] | None = None
+    score_cap: float | None = None
     changes: list[ChangedFile] = Field(default_factory=list)
     hidden_files: list[str] = Field(default_factory=list)
     restored_files: list[str] = Field(default_factory=list)

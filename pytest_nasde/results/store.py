@@ -3,19 +3,24 @@
 import json
 import re
 import secrets
+import shutil
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from pytest_nasde.errors import ConfigError
-from pytest_nasde.host.cache import digest, write_atomically
-from pytest_nasde.results.records import FORMAT_VERSION, Outcome, TrialRecord
+from pytest_nasde.host.cache import digest, machine_lock, write_atomically
+from pytest_nasde.results.records import FORMAT_VERSION, Outcome, ReviewRecord, TrialRecord
+from pytest_nasde.results.scores import Assessment, assess
 
 RESULT = "result.json"
 PATCH = "changes.patch"
 TRAJECTORY = "agent/trajectory.json"
+REVIEWS = "reviews"
+
+Stored = TypeVar("Stored", TrialRecord, ReviewRecord)
 
 
 @dataclass(frozen=True)
@@ -27,13 +32,7 @@ class Trial:
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        try:
-            data = json.loads((folder / RESULT).read_bytes())
-            if data["format_version"] > FORMAT_VERSION:
-                raise ConfigError(f"{folder / RESULT}: was written by a later pytest-nasde; upgrade to read it")
-            return cls(folder, TrialRecord.model_validate(data))
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise ConfigError(f"{folder / RESULT}: is not a trial record of pytest-nasde: {error}") from None
+        return cls(folder, _read(folder / RESULT, TrialRecord, "trial"))
 
     def save(self) -> None:
         """The record comes last and appears whole: a folder without one is a trial that never ended."""
@@ -64,6 +63,42 @@ class Trial:
     def trajectory(self) -> dict[str, Any]:
         return dict(json.loads((self.folder / TRAJECTORY).read_bytes()))
 
+    @property
+    def instruction(self) -> str:
+        """As the agent got it, whatever the task says now."""
+        return str(self.trajectory["steps"][0]["message"])
+
+    @cached_property
+    def reviews(self) -> list[ReviewRecord]:
+        """Every review ever made of the trial, under any rubric, failed ones too."""
+        stored = (_read(path, ReviewRecord, "review") for path in (self.folder / REVIEWS).glob("*.json"))
+        return sorted(stored, key=lambda review: (review.number, review.started_at))
+
+    @cached_property
+    def assessment(self) -> Assessment:
+        chosen = self.folder / REVIEWS / "current"
+        return assess(self.record, self.reviews, chosen.read_text().strip() if chosen.exists() else None)
+
+    @property
+    def score(self) -> float | None:
+        """From 0 to 1. None unless every dimension has a score."""
+        return self.assessment.total.mean if self.assessment.total else None
+
+    @property
+    def scores(self) -> dict[str, float]:
+        """Points by dimension, averaged over the reviews."""
+        return {name: score.mean for name, score in self.assessment.dimensions.items()}
+
+    def choose_reviews(self, fingerprint: str) -> None:
+        """From now on only the reviews with this fingerprint count."""
+        (self.folder / REVIEWS).mkdir(exist_ok=True)
+        write_atomically(self.folder / REVIEWS / "current", f"{fingerprint}\n")
+
+    def save_review(self, review: ReviewRecord) -> None:
+        ending = f"-failed-{secrets.token_hex(3)}" if review.error else ""
+        path = self.folder / REVIEWS / f"{review.fingerprint}-{review.number}{ending}.json"
+        write_atomically(path, review.model_dump_json(indent=2) + "\n")
+
     def __repr__(self) -> str:
         return f"<Trial {self.folder.name} {self.outcome}>"
 
@@ -88,8 +123,33 @@ class Job:
     def trial_folder(self, task: str, variant: str, attempt: int) -> Path:
         return self.folder / f"{_folder_name(task)}__{_folder_name(variant)}__{attempt}"
 
+    def tree_file(self, tree: str) -> Path:
+        """A starting tree as a git pack, shared by all jobs in this folder."""
+        return self.folder.parent / "trees" / f"{tree}.pack"
+
+    def keep_tree(self, tree: str, pack: Path) -> None:
+        target = self.tree_file(tree)
+        if target.exists():
+            return
+        with machine_lock("tree", str(target)):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(target.with_name(".gitignore"), "*\n")
+            for suffix in (".idx", ".pack") if not target.exists() else ():
+                shutil.copyfile(pack.with_suffix(suffix), target.with_suffix(".unfinished"))
+                target.with_suffix(".unfinished").replace(target.with_suffix(suffix))
+
     def trials(self) -> list[Trial]:
         return [Trial.load(path.parent) for path in sorted(self.folder.glob(f"*/{RESULT}"))]
+
+
+def _read(path: Path, model: type[Stored], noun: str) -> Stored:
+    try:
+        data = json.loads(path.read_bytes())
+        if data["format_version"] > FORMAT_VERSION:
+            raise ConfigError(f"{path}: was written by a later pytest-nasde; upgrade to read it")
+        return model.model_validate(data)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise ConfigError(f"{path}: is not a {noun} record of pytest-nasde: {error}") from None
 
 
 def _folder_name(name: str) -> str:

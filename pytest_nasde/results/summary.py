@@ -1,22 +1,31 @@
 """Figures over a group of trials."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import TypeVar
 
 from pytest_nasde.results.pricing import total_cost
 from pytest_nasde.results.records import Tokens, TrialRecord
+from pytest_nasde.results.store import Trial
 
+Item = TypeVar("Item")
 Key = TypeVar("Key")
 
 
-def grouped(records: Iterable[TrialRecord], key: Callable[[TrialRecord], Key]) -> dict[Key, list[TrialRecord]]:
+def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
     groups = defaultdict(list)
-    for record in records:
-        groups[key(record)].append(record)
+    for item in items:
+        groups[key(item)].append(item)
     return dict(groups)
+
+
+def reviewed_alike(trials: Sequence[Trial]) -> list[Trial]:
+    """Leaves out the trials whose scores come from another rubric or reviewer than their task's latest review."""
+    reviewed = sorted((t for t in trials if t.assessment.reviews), key=lambda t: t.assessment.reviews[-1].started_at)
+    latest = {trial.record.task: trial.assessment.fingerprint for trial in reviewed}
+    return [trial for trial in trials if trial.assessment.fingerprint in (None, latest.get(trial.record.task))]
 
 
 @dataclass(frozen=True)

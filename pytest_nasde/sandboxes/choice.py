@@ -1,13 +1,15 @@
 """Turns a sandbox's name into a sandbox, and clears away what runs have left."""
 
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import cast
 
 from pytest_nasde.benchmark.documents import suggest
 from pytest_nasde.benchmark.project import Project
 from pytest_nasde.benchmark.task import Task
-from pytest_nasde.errors import ConfigError
+from pytest_nasde.errors import ConfigError, InfrastructureError
 from pytest_nasde.host.cache import remove_tree
 from pytest_nasde.host.imports import instantiate
 from pytest_nasde.host.run_state import RunState
@@ -53,3 +55,14 @@ def sweep(run: RunState) -> None:
     if run.get("engine used"):
         remove_containers_of(run.id)
     run.end()
+
+
+@contextmanager
+def own_run() -> Iterator[RunState]:
+    """For a command that works without pytest."""
+    run = RunState.begin()
+    try:
+        yield run
+    finally:
+        with suppress(InfrastructureError, OSError):
+            sweep(run)

@@ -13,7 +13,7 @@ from pytest_nasde.host.programs import last_lines
 from pytest_nasde.host.text import some
 from pytest_nasde.results.pricing import price
 from pytest_nasde.results.records import ModelCall, TrialRecord
-from pytest_nasde.results.store import PATCH, TRAJECTORY
+from pytest_nasde.results.store import PATCH, TRAJECTORY, Job
 from pytest_nasde.sandboxes.base import Sandbox, SandboxRequest
 from pytest_nasde.trial import suspicion
 from pytest_nasde.trial.logs import Log
@@ -75,6 +75,7 @@ class Try:
             if healthcheck := self.task.config.environment.healthcheck:
                 _wait_until_healthy(sandbox, healthcheck)
             start = snapshot_of(sandbox, self.task.seed_files)
+            Job(self.spec.folder.parent).keep_tree(start.tree, start.pack)
             hidden = files_to_hide(start, self.plan, keep_repo_config=self.spec.variant.config.repo_config == "keep")
             staged = stage(sandbox, self.plan, hidden, self.task.config.agent.user)
             self.record.hidden_files, self.record.starting_tree = hidden, start.tree

@@ -1,10 +1,9 @@
 """Runs a trial once per job, retries what is transient, and stores the record."""
 
-import errno
 import platform
 import random
 import time
-import traceback
+from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from pydantic_core import to_jsonable_python
@@ -15,12 +14,13 @@ from pytest_nasde.benchmark.fingerprints import task_fingerprint
 from pytest_nasde.benchmark.sources import pin_source
 from pytest_nasde.benchmark.task import Task
 from pytest_nasde.benchmark.variant import Variant
-from pytest_nasde.errors import ConfigError, Fault, Findings, InfrastructureError
+from pytest_nasde.errors import Fault, Findings, InfrastructureError
 from pytest_nasde.host.cache import digest
 from pytest_nasde.results.pricing import total_cost
-from pytest_nasde.results.records import AgentRecord, Failure, Fingerprints, ModelCall, Tokens, TrialRecord
+from pytest_nasde.results.records import AgentRecord, Fingerprints, ModelCall, Tokens, TrialRecord
 from pytest_nasde.results.store import RESULT, Trial
 from pytest_nasde.trial.attempt import Try
+from pytest_nasde.trial.failures import failure_of
 from pytest_nasde.trial.redaction import Redactor
 from pytest_nasde.trial.spec import TrialSpec, agent_name, check_pairing, check_task, configuration_fingerprint
 from pytest_nasde.trial.status import Status
@@ -48,6 +48,7 @@ def new_record(task: Task, variant: Variant, attempt: int) -> TrialRecord:
             model=config.model if uses_model else None,
             effort=config.reasoning_effort if uses_model else None,
         ),
+        maxima=task.rubric.maxima,
         started_at=datetime.now(UTC),
         versions={"pytest-nasde": __version__, "python": platform.python_version()},
         metadata=to_jsonable_python(task.config.metadata),
@@ -67,6 +68,7 @@ class _Pipeline:
         self.record.agent.name = agent_name(spec.variant, spec.agent)
         self.redactor = Redactor([])
         self.discarded_calls: list[ModelCall] = []
+        self.review_calls: list[ModelCall] = []
         self.status = Status(spec.run, spec.folder)
 
     def run(self) -> Trial:
@@ -75,13 +77,25 @@ class _Pipeline:
             self.spec.folder.mkdir(parents=True, exist_ok=True)
             self._try_until_fair(self._plan())
         except Exception as error:
-            self.record.outcome, self.record.error = "error", self._failure(error)
+            self.record.outcome, self.record.error = "error", failure_of(error, self.redactor)
         add_up_usage(self.record, self.discarded_calls + self.record.calls)
         self.record.duration_sec = round(time.monotonic() - began, 3)
         trial = Trial(self.spec.folder, self._redacted())
         trial.save()
-        self.status.finish(trial.record.calls)
-        return trial
+        try:
+            return self._reviewed(trial)
+        finally:
+            self.status.finish([*trial.record.calls, *trial.record.check_calls, *self.review_calls])
+
+    def _reviewed(self, trial: Trial) -> Trial:
+        def report(calls: Sequence[ModelCall]) -> None:
+            self.review_calls = list(calls)
+            self.status.update("being reviewed", [*trial.record.calls, *trial.record.check_calls, *calls])
+
+        if not (self.spec.reviewing and self.spec.reviewing.repetitions):
+            return trial
+        report([])
+        return self.spec.reviewing.complete(trial, report)
 
     def _plan(self) -> Plan:
         """Repeats preflight's checks, which were skipped for whatever a fixture replaced."""
@@ -91,6 +105,8 @@ class _Pipeline:
         plan = spec.agent.plan(spec.task, spec.variant)
         from_task = (spec.task.variables(table).from_host for table in ("environment", "verifier"))
         self.redactor = Redactor(plan.secrets.union(*from_task))
+        if spec.reviewing and spec.reviewing.repetitions:
+            _ = spec.reviewing.setup
         findings.problems += check_pairing(spec.task, spec.variant, plan)
         findings.problems += spec.sandboxes.problems(spec.task, trusted=plan.trusted, plugins=plan.equipment.plugins)
         findings.raise_problems()
@@ -116,7 +132,7 @@ class _Pipeline:
             except InfrastructureError as error:
                 if error.kind == Fault.LOGIN:
                     spec.run.put(refusal, self.redactor.text(str(error)))
-                discarded = [*self.record.discarded_tries, self._failure(error)]
+                discarded = [*self.record.discarded_tries, failure_of(error, self.redactor)]
                 if not error.retryable or attempt.agent_has_finished or len(discarded) > defaults.retries:
                     raise
             self.discarded_calls += self.record.calls
@@ -134,18 +150,6 @@ class _Pipeline:
 
     def _report(self, activity: str) -> None:
         self.status.update(activity, self.discarded_calls + self.record.calls)
-
-    def _failure(self, error: Exception) -> Failure:
-        kind, message = Fault.CRASH, "".join(traceback.format_exception(error))
-        if getattr(error, "errno", None) in {errno.ENOSPC, errno.EDQUOT} or "No space left on device" in str(error):
-            kind, message = Fault.DISK, f"the disk is full: {error}"
-        elif isinstance(error, InfrastructureError):
-            kind, message = error.kind, str(error)
-        elif isinstance(error, ConfigError):
-            kind, message = Fault.SETUP, str(error)
-        else:
-            message = f"{type(error).__name__}: {error}\n{message}"
-        return Failure(kind=kind.value, message=self.redactor.text(message))
 
     def _redacted(self) -> TrialRecord:
         """Only what came out of the sandbox: a task's name must survive being some variable's value."""

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from functools import cached_property, lru_cache
 from pathlib import Path
 
+from pytest_nasde.benchmark.agent_files import is_agent_file
 from pytest_nasde.benchmark.files import File, files_digest
 from pytest_nasde.errors import Fault, InfrastructureError
 from pytest_nasde.host.cache import cached_folder, digest
@@ -22,11 +23,6 @@ from pytest_nasde.sandboxes.listing import Listing
 
 MAX_FILE_BYTES = 20_000_000
 MAX_TREE_BYTES = 10_000_000_000
-
-_AGENT_FILE = re.compile(
-    r"(^|/)((CLAUDE|CLAUDE\.local|AGENTS|AGENTS\.override|GEMINI)\.md$|\.mcp\.json$|\.cursorrules$|\.aider\.conf\.yml$"
-    r"|\.(claude|codex|agents|gemini|cursor)(/|$))"
-)
 
 
 class Snapshot:
@@ -48,6 +44,10 @@ class Snapshot:
     def read(self, paths: Collection[str]) -> list[File]:
         """Those of the paths that are stored, as they were at the start."""
         return read_files(self.git_env, self.commit, self.stored.intersection(paths))
+
+    @property
+    def pack(self) -> Path:
+        return next(self.folder.glob("objects/pack/*.pack"))
 
     @property
     def git_env(self) -> dict[str, str]:
@@ -134,7 +134,7 @@ def _take(sandbox: Sandbox, folder: Path) -> None:
     facts = {
         "commit": commit,
         "tree": git_line(folder, "rev-parse", f"{commit}^{{tree}}", env=env),
-        "agent_files": [path for path in found.written if _AGENT_FILE.search(path)],
+        "agent_files": [path for path in found.written if is_agent_file(path)],
         "unstored": sorted(unstored),
         "ignore_rules": {path: os.fsdecode(content) for path, content in rules.items()},
     }

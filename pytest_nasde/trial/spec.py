@@ -11,6 +11,7 @@ from pytest_nasde.errors import Findings
 from pytest_nasde.host.cache import digest
 from pytest_nasde.host.run_state import RunState
 from pytest_nasde.sandboxes.base import SandboxFactory
+from pytest_nasde.trial.reviewing import Reviewing
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class TrialSpec:
     sandboxes: SandboxFactory
     run: RunState
     folder: Path
+    reviewing: Reviewing | None = None
 
     @property
     def timeout_sec(self) -> float:

@@ -165,6 +165,9 @@ class Bench:
         self.variant("arm", command=command, **keys)
         return self.run("arm", *arguments)
 
+    def nasde(self, *arguments, cwd=None):
+        return self._finish(None, *arguments, cwd=cwd, module="pytest_nasde")
+
     def stored(self):
         return [Trial.load(path.parent) for path in sorted(self.root.glob("jobs/*/*/result.json"))]
 

@@ -1,0 +1,77 @@
+"""Review a job's stored trials by today's rubric. No agent runs, and only missing reviews are added."""
+
+import argparse
+from typing import TYPE_CHECKING
+
+from pytest_nasde.cli.locating import JOB_HELP, add_project_option, benchmark_root, job_folder
+from pytest_nasde.errors import Findings
+from pytest_nasde.host.arguments import count
+from pytest_nasde.host.text import counted, one_line
+
+if TYPE_CHECKING:
+    from pytest_nasde.host.run_state import RunState
+    from pytest_nasde.results.store import Trial
+    from pytest_nasde.trial.reviewing import Reviewing
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("job", metavar="JOB", help=JOB_HELP)
+    add_project_option(parser)
+    parser.add_argument("--eval-model", metavar="MODEL", help="Use this model instead of nasde.toml's.")
+    parser.add_argument("--eval-backend", metavar="NAME", help="anthropic, claude, codex or module:Class.")
+    parser.add_argument(
+        "--eval-repetitions", type=count, metavar="N", help="Reviews per trial. Also covers oracle and nop."
+    )
+    parser.add_argument("--max-concurrent-eval", type=count, default=4, metavar="N", help="Trials reviewed at once.")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from pytest_nasde.host.threads import in_parallel
+    from pytest_nasde.reports.scores import score_lines
+    from pytest_nasde.results.store import Job
+    from pytest_nasde.sandboxes.choice import own_run
+
+    job = Job(job_folder(arguments.job, arguments.project_dir))
+    with own_run() as state:
+        work = _plan(arguments, job.trials(), state)
+        missing = sum(len(reviewing.missing(trial)) for reviewing, trial in work)
+        reviewer = f" by {work[0][0].reviewer.name} ({work[0][0].reviewer.model})" if work else ""
+        print(one_line(f"adding {counted(missing, 'review')}{reviewer}, for {counted(len(work), 'trial')}"), flush=True)
+        in_parallel(lambda pair: pair[0].complete(pair[1]), work, arguments.max_concurrent_eval)
+    trials = job.trials()
+    print("\n".join(score_lines(trials)))
+    return int(any(trial.assessment.failed_reviews for trial in trials))
+
+
+def _plan(arguments: argparse.Namespace, trials: "list[Trial]", state: "RunState") -> "list[tuple[Reviewing, Trial]]":
+    from dataclasses import replace
+
+    from pytest_nasde.benchmark.folders import task_folders
+    from pytest_nasde.benchmark.project import load_project
+    from pytest_nasde.benchmark.task import load_task
+    from pytest_nasde.reviewers.choice import choose_reviewer
+    from pytest_nasde.trial.reviewing import Reviewing, repetitions_for
+
+    findings = Findings()
+    project = load_project(benchmark_root(arguments.project_dir, trials[0].folder), findings)
+    given = {"model": arguments.eval_model, "backend": arguments.eval_backend}
+    evaluation = project.config.evaluation.model_copy(update={key: value for key, value in given.items() if value})
+    project = replace(project, config=project.config.model_copy(update={"evaluation": evaluation}))
+    folders, names = {folder.name: folder for folder in task_folders(project.root)}, {t.record.task for t in trials}
+    tasks = {}
+    for name in sorted(names):
+        if name not in folders:
+            print(one_line(f"{name}: is no longer a task of the benchmark, so its trials are left as they are"))
+            continue
+        with findings.gathering():
+            tasks[name] = load_task(folders[name], project, findings)
+    findings.raise_problems()
+
+    reviewer, work = choose_reviewer(project), []
+    for trial in (trial for trial in trials if trial.record.task in tasks and trial.outcome != "error"):
+        task = tasks[trial.record.task]
+        # An oracle trial that was reviewed on request stays up to date.
+        asked = arguments.eval_repetitions or (evaluation.eval_repetitions if trial.reviews else None)
+        if repetitions := repetitions_for(task, trial.record.agent.name, asked):
+            work.append((Reviewing(task, reviewer, repetitions, state), trial))
+    return work

@@ -1,0 +1,1 @@
+"""Scoring finished work with a model that cannot tell whose it is."""

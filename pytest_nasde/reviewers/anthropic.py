@@ -1,0 +1,132 @@
+"""A reviewer on Anthropic's API: a short tool loop with a cached prefix."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from pytest_nasde.agents.claude_stream import request_tokens
+from pytest_nasde.agents.events import model_fault
+from pytest_nasde.errors import ConfigError, Fault, InfrastructureError
+from pytest_nasde.results.records import ModelCall
+from pytest_nasde.reviewers.answers import correction
+from pytest_nasde.reviewers.base import ASKS_AGAIN, Answer, Question, Setup
+from pytest_nasde.reviewers.tools import TOOLS, ToolError, use_tool
+
+if TYPE_CHECKING:
+    from anthropic import Anthropic
+    from anthropic.types import Message
+
+KEYS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
+
+_MAX_REPLY_TOKENS = 16_000
+# With one more reply and its tools' results, this still fits a context of 200,000 tokens.
+_EXPLORE_UNTIL_TOKENS = 140_000
+_RESULT_CHARS_PER_TURN = 60_000
+_CACHED = {"type": "ephemeral"}
+_WRAP_UP = "You cannot look any further. Answer now, from what you have seen."
+
+
+@dataclass(frozen=True)
+class AnthropicReviewer:
+    model: str
+    environ: Mapping[str, str] = field(repr=False)
+    max_turns: int = 60
+    retries: int = 6
+    name = "anthropic"
+
+    def prepare(self) -> Setup:
+        secrets = frozenset(filter(None, map(self._variable, KEYS)))
+        if not secrets:
+            raise ConfigError("the anthropic reviewer has no key; set ANTHROPIC_API_KEY in the environment or in .env")
+        return Setup((TOOLS, self.max_turns), secrets)
+
+    def ask(self, question: Question) -> Answer:
+        import anthropic
+
+        answer = Answer()
+        headers = (line.partition(":") for line in (self._variable("ANTHROPIC_CUSTOM_HEADERS") or "").splitlines())
+        client = anthropic.Anthropic(
+            api_key=self._variable("ANTHROPIC_API_KEY"),
+            auth_token=self._variable("ANTHROPIC_AUTH_TOKEN"),
+            base_url=self._variable("ANTHROPIC_BASE_URL"),
+            default_headers={name.strip(): value.strip() for name, _, value in headers if value},
+            max_retries=self.retries,
+        )
+        try:
+            with client:
+                self._converse(client, question, answer)
+        except anthropic.APIError as error:
+            answer.fault = model_fault(getattr(error, "status_code", None), error.message)
+        return answer
+
+    def _converse(self, client: "Anthropic", question: Question, answer: Answer) -> None:
+        # This mark caches what all repetitions share; the request's own mark caches the conversation as it grows.
+        brief = {"type": "text", "text": question.prompt, "cache_control": _CACHED}
+        messages: list[dict[str, Any]] = [{"role": "user", "content": [brief]}]
+        asks_left, may_explore = ASKS_AGAIN, True
+        while True:
+            reply = self._request(client, question, messages, may_explore=may_explore)
+            tokens = request_tokens(reply.usage.model_dump())
+            answer.calls.append(ModelCall(model=self.model, tokens=tokens))
+            question.report(answer.calls)
+            if reply.stop_reason in {"refusal", "model_context_window_exceeded"}:
+                answer.fault = InfrastructureError(Fault.REVIEW, f"the reviewer stopped with {reply.stop_reason}")
+                return
+            blocks = [block.model_dump(exclude_none=True) for block in reply.content]
+            if reply.stop_reason == "tool_use" and may_explore:
+                may_explore = (
+                    len(answer.calls) < self.max_turns and tokens.input + tokens.output < _EXPLORE_UNTIL_TOKENS
+                )
+                follow_up = _tool_results(question, blocks) + [{"type": "text", "text": _WRAP_UP}] * (not may_explore)
+            else:
+                blocks = [block for block in blocks if block["type"] != "tool_use"]
+                data = _parsed(blocks)
+                complaints = question.complaints(data)
+                # An answer that only cited a wrong line is not given up for a later one that is no answer at all.
+                answer.data = answer.data if data is None else data
+                if not complaints or not asks_left:
+                    return
+                asks_left -= 1
+                follow_up = [{"type": "text", "text": correction(complaints)}]
+            messages += [
+                {"role": "assistant", "content": blocks or "(no answer)"},
+                {"role": "user", "content": follow_up},
+            ]
+
+    def _request(self, client: "Anthropic", question: Question, messages: list[Any], *, may_explore: bool) -> "Message":
+        options: dict[str, Any] = {
+            "system": question.system,
+            "tools": [{**tool, "strict": True} for tool in TOOLS],
+            "tool_choice": {"type": "auto" if may_explore else "none"},
+            "output_config": {"format": {"type": "json_schema", "schema": question.schema}},
+            "cache_control": _CACHED,
+        }
+        reply: Message = client.messages.create(
+            model=self.model, max_tokens=_MAX_REPLY_TOKENS, messages=messages, **options
+        )
+        return reply
+
+    def _variable(self, name: str) -> str | None:
+        return self.environ.get(name, "").strip() or None
+
+
+def _tool_results(question: Question, blocks: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    results: list[dict[str, Any]] = []
+    for block in (block for block in blocks if block["type"] == "tool_use"):
+        try:
+            if sum(len(result["content"]) for result in results) > _RESULT_CHARS_PER_TURN:
+                raise ToolError("Not run: the results of this turn are already long. Ask again if you still need it.")
+            outcome: dict[str, Any] = {"content": use_tool(question.workspace, block["name"], block["input"])}
+        except ToolError as error:
+            outcome = {"content": str(error), "is_error": True}
+        results.append({"type": "tool_result", "tool_use_id": block["id"], **outcome})
+    return results
+
+
+def _parsed(blocks: list[dict[str, Any]]) -> Any:
+    texts = [block["text"] for block in blocks if block["type"] == "text"]
+    try:
+        return json.loads(texts[-1])
+    except (IndexError, ValueError, RecursionError):
+        return None

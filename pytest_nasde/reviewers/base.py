@@ -1,0 +1,56 @@
+"""What every reviewer offers, and what it is asked."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from pytest_nasde.errors import InfrastructureError
+from pytest_nasde.host.run_state import RunState
+from pytest_nasde.results.records import ModelCall
+from pytest_nasde.reviewers.workspace import Workspace
+
+ASKS_AGAIN = 2
+
+
+@dataclass(frozen=True)
+class Question:
+    system: str
+    prompt: str
+    schema: dict[str, Any]
+    """The answer's JSON schema. Every object in it is closed and all its fields are required."""
+    workspace: Workspace
+    run: RunState
+    complaints: Callable[[Any], list[str]]
+    """What is wrong with an answer. A reviewer asks its model again, up to `ASKS_AGAIN` times."""
+    report: Callable[[Sequence[ModelCall]], None] = lambda calls: None
+    """To be called with all calls so far after each one. The first lets the other repetitions start."""
+
+
+@dataclass
+class Answer:
+    data: Any = None
+    """The last answer, even if there are complaints about it."""
+    calls: list[ModelCall] = field(default_factory=list)
+    fault: InfrastructureError | None = None
+    """Returned instead of raised, so that what was spent before it still counts."""
+
+
+class Reviewer(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def model(self) -> str: ...
+
+    def prepare(self) -> "Setup":
+        """Raises ConfigError for whatever would keep it from running, such as a missing key. Asks no model."""
+
+    def ask(self, question: Question) -> Answer:
+        """Called from several threads at once."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    identity: object = None
+    """Anything JSON-like, beside its name and model, that could change its scores."""
+    secrets: frozenset[str] = field(default=frozenset(), repr=False)

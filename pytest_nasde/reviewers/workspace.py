@@ -1,0 +1,98 @@
+"""A trial's finished files: the stored starting tree with the patch applied.
+
+They stay git objects, so nothing is copied for a review and no path or link in them can lead anywhere else.
+"""
+
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from pytest_nasde.benchmark.agent_files import is_agent_file
+from pytest_nasde.benchmark.documents import shown
+from pytest_nasde.errors import Fault, InfrastructureError
+from pytest_nasde.host.programs import NEUTRAL_GIT, empty_repository, git_line, join_paths, run_program, split_paths
+from pytest_nasde.results.store import PATCH, Job, Trial
+
+TRAJECTORY_PATH = ".review/trajectory.json"
+
+_TIMEOUT_SEC = 300
+
+
+@dataclass(frozen=True)
+class Workspace:
+    start: str
+    end: str
+    """Two git trees."""
+    changed: list[str]
+    env: Mapping[str, str]
+
+    @cached_property
+    def paths(self) -> list[str]:
+        return split_paths(self.git("ls-tree", "-r", "-z", "--name-only", self.end))
+
+    def read(self, path: str, *, before: bool = False) -> bytes | None:
+        """None if there is no such file. A link gives the name of its target."""
+        try:
+            return self.git("cat-file", "blob", f"{self.start if before else self.end}:{path}")
+        except (InfrastructureError, ValueError):
+            return None
+
+    def diff(self, *paths: str) -> bytes:
+        """Renames are shown as such, and binary files only by name."""
+        chosen = [f":(literal){path}" for path in paths] or [f":(exclude,literal){TRAJECTORY_PATH}"]
+        return self.git("diff-tree", "-r", "--patch", "--find-renames", self.start, self.end, "--", *chosen)
+
+    def write_to(self, folder: Path) -> None:
+        """For a reviewer that needs real files. A link becomes a plain file that holds its target's name."""
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix="nasde-") as scratch:
+            env = {"GIT_INDEX_FILE": f"{scratch}/index", "GIT_WORK_TREE": str(folder)}
+            self.git("-c", "core.symlinks=false", "read-tree", "--reset", "-u", self.end, env=env)
+
+    def git(
+        self, *arguments: str, stdin: bytes = b"", env: Mapping[str, str] | None = None, timeout: float = _TIMEOUT_SEC
+    ) -> bytes:
+        command = ["git", "-c", "core.quotePath=false", "-c", "core.protectNTFS=false", *arguments]
+        accept = (0, 1) if arguments[0] == "grep" else (0,)
+        variables = {**self.env, **(env or {})}
+        return run_program(
+            command,
+            fault=Fault.REVIEW,
+            cwd=empty_repository(),
+            env=variables,
+            stdin=stdin,
+            timeout=timeout,
+            accept=accept,
+        )
+
+
+@contextmanager
+def open_workspace(trial: Trial, trajectory: bytes | None = None) -> Iterator[Workspace]:
+    """The repository's own agent files are left out, unless the agent changed them: a variant may be just those."""
+    start = trial.record.starting_tree or "unknown"
+    pack = Job(trial.folder.parent).tree_file(start).absolute()
+    if not pack.exists():
+        raise InfrastructureError(Fault.REVIEW, f"the starting tree {shown(pack)} is missing; keep it with the job")
+    with tempfile.TemporaryDirectory(prefix="nasde-") as scratch:
+        Path(scratch, "pack").mkdir()
+        for suffix in (".pack", ".idx"):
+            Path(scratch, "pack", f"pack-{start}{suffix}").symlink_to(pack.with_suffix(suffix))
+        env = {**NEUTRAL_GIT, "GIT_DIR": str(empty_repository()), "GIT_OBJECT_DIRECTORY": scratch}
+        env["GIT_INDEX_FILE"] = f"{scratch}/index"
+        untouched = Workspace(start, start, [], env)
+        changed = [change.path for change in trial.record.changes if change.in_patch]
+        untouched.git("read-tree", start)
+        if hidden := sorted({path for path in untouched.paths if is_agent_file(path)} - set(changed)):
+            untouched.git(
+                "update-index", "-z", "--index-info", stdin=join_paths([f"0 {'0' * 40}\t{p}" for p in hidden])
+            )
+            start = git_line(empty_repository(), "write-tree", env=env)
+        if (trial.folder / PATCH).stat().st_size:
+            untouched.git("apply", "--cached", "--whitespace=nowarn", str((trial.folder / PATCH).absolute()))
+        if trajectory is not None:
+            blob = untouched.git("hash-object", "-w", "--stdin", stdin=trajectory).decode().strip()
+            untouched.git("update-index", "--add", "--replace", "--cacheinfo", f"100644,{blob},{TRAJECTORY_PATH}")
+        yield Workspace(start, git_line(empty_repository(), "write-tree", env=env), changed, env)
