@@ -1,7 +1,9 @@
+import json
 import shutil
 
 import pytest
 
+from tests.reviewers.rubric import REVIEWER, answer, reviews_among
 from tests.rig.bench import KEY, REPOSITORY, Bench
 from tests.rig.model import Say, Shell
 from tests.rig.parts import require_agent, require_sandbox
@@ -58,6 +60,8 @@ def test_real_claude_code_solves_the_example_in_docker(at_root, model):
         ]
         marker = max((folder / "instruction.md").read_text().splitlines(), key=len)
         model.script(Shell("\n".join(edits)), Say("Finished."), when=marker)
+    dimensions = json.loads((EXAMPLE / "assessment_dimensions.json").read_text())["dimensions"]
+    model.script(answer(**{dimension["name"]: 1 for dimension in dimensions}), when=REVIEWER)
     at_root.env = {"ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": model.url}
 
     result = at_root.at_root("--nasde-variant=current", "-n", "2")
@@ -65,17 +69,20 @@ def test_real_claude_code_solves_the_example_in_docker(at_root, model):
     assert result.code == 0, result
     assert [case.outcome for case in result.cases] == ["passed"] * len(TASKS)
     instructions = (EXAMPLE / "variants/current/CLAUDE.md").read_text().strip()
-    assert len(model.requests) == 2 * len(TASKS)
-    assert all(instructions in request.text for request in model.requests)
+    reviews = reviews_among(model)
+    assert (len(model.requests), len(reviews)) == (5 * len(TASKS), 3 * len(TASKS))
+    assert all((instructions in request.text) == (request not in reviews) for request in model.requests)
+    assert all(float(case.properties["nasde.score"]) > 0 for case in result.cases)
     assert all(trial.changed_files and "CLAUDE.md" not in trial.patch for trial in result.trials)
 
     def total(name):
         return sum(float(case.properties[f"nasde.{name}"]) for case in result.cases)
 
+    def billed(kind):
+        return sum(getattr(bill, kind) for bill in model.billed if bill.model == "claude-sonnet-4-6")
+
     for kind in ("input", "cached", "output"):
-        assert total(f"tokens.{kind}") == model.total(kind)
-    fresh = model.total("input") - model.total("cached") - model.total("cache_write")
-    list_price = (
-        3 * fresh + 0.3 * model.total("cached") + 3.75 * model.total("cache_write") + 15 * model.total("output")
-    )
+        assert total(f"tokens.{kind}") == billed(kind)
+    fresh = billed("input") - billed("cached") - billed("cache_write")
+    list_price = 3 * fresh + 0.3 * billed("cached") + 3.75 * billed("cache_write") + 15 * billed("output")
     assert total("cost_usd") == pytest.approx(list_price / 1e6)

@@ -50,10 +50,6 @@ class Task:
         return (self.folder / "solution/solve.sh").is_file()
 
     @property
-    def needs_reviewer(self) -> bool:
-        return bool(self.rubric.for_model)
-
-    @property
     def dockerfile(self) -> Path | None:
         path = self.folder / "environment/Dockerfile"
         return path if path.is_file() else None

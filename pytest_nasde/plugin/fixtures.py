@@ -56,12 +56,13 @@ def nasde_agent(nasde_variant: Variant, pytestconfig: pytest.Config) -> Agent:
 
 
 @pytest.fixture
-def nasde_reviewer(nasde_task: Task, pytestconfig: pytest.Config) -> Reviewer | None:
+def nasde_reviewer(nasde_task: Task, nasde_variant: Variant, pytestconfig: pytest.Config) -> Reviewer | None:
     """What scores the trial's dimensions, as nasde.toml's `[evaluation]` says. None for no review."""
     from pytest_nasde.reviewers.choice import choose_reviewer
 
-    with pytestconfig.stash[RUN].plain_errors():
-        return choose_reviewer(nasde_task.project) if nasde_task.needs_reviewer else None
+    run = pytestconfig.stash[RUN]
+    with run.plain_errors():
+        return choose_reviewer(nasde_task.project) if run.needs_reviewer(nasde_task, nasde_variant) else None
 
 
 @pytest.fixture

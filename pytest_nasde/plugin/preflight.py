@@ -143,7 +143,7 @@ class Preflight:
 
     def _check_reviewer(self, item: pytest.Item, case: Case, findings: Findings) -> None:
         project = case.task.project
-        if not self.run.repetitions(case.task, case.variant) or project.root in self._reviewers:
+        if not self.run.needs_reviewer(case.task, case.variant) or project.root in self._reviewers:
             return
         if cases.is_replaced(item, "nasde_reviewer"):
             self._reviewers[project.root] = "the nasde_reviewer fixture"

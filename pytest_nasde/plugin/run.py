@@ -75,6 +75,9 @@ class Run:
             else repetitions_for(task, variant.config.agent, option.nasde_eval_repetitions)
         )
 
+    def needs_reviewer(self, task: Task, variant: Variant) -> bool:
+        return bool(self.repetitions(task, variant))
+
     def is_source(self, path: Path) -> bool:
         """A starting tree's own tests belong in the sandbox, and may not even import here."""
         return self.is_explicit and path in self._source_folders
