@@ -23,7 +23,7 @@ from pytest_nasde.benchmark.task import Task
 from pytest_nasde.benchmark.variant import Variant
 from pytest_nasde.errors import ConfigError, Fault, InfrastructureError
 from pytest_nasde.results.records import ModelCall
-from pytest_nasde.sandboxes.base import ROOT, Platform, Tool
+from pytest_nasde.sandboxes.base import ROOT, Platform, Stop, Tool
 
 Config = Mapping[str, Any]
 
@@ -81,7 +81,7 @@ class Codex(CliAgent):
 
     def run(self, session: Session) -> AgentRun:
         config = {
-            "mcp_servers": {name: _server(server) for name, server in session.servers().items()},
+            "mcp_servers": {name: server_config(server) for name, server in session.servers().items()},
             # Otherwise a .codex/config.toml that the variant stages or keeps is passed over in silence.
             "projects": {session.sandbox.layout.workdir: {"trust_level": "trusted"}},
         }
@@ -97,7 +97,8 @@ class Codex(CliAgent):
         command += [f"--model={(session.variant.config.model or '').removeprefix('openai/')}", "-"]
 
         equipment = session.plan.equipment
-        stream = CodexStream(equipment, _Spending(session, f"{home}/sessions").report)
+        spending = _Spending(session, f"{home}/sessions")
+        stream = CodexStream(equipment, spending.report)
         done = session.exec(
             f"exec {shlex.join(command)}",
             stdin=prompt,
@@ -110,7 +111,8 @@ class Codex(CliAgent):
             done = session.finished[-1] = replace(done, timed_out=False, exit_code=0, left_running=())
         rollouts = Rollouts(equipment)
         read_saved_events(session.sandbox, f"{home}/sessions", "rollout-*.jsonl", rollouts.handle)
-        return stream.finish(done, rollouts)
+        run = stream.finish(done, rollouts)
+        return replace(run, reply="", marks={"max_turns": ""}) if spending.stopped else run
 
 
 class _Spending:
@@ -120,10 +122,21 @@ class _Spending:
         self._session, self._folder = session, folder
         self._calls: dict[str, ModelCall] = {}
         self._next = time.monotonic() + _SPENDING_INTERVAL_SEC
+        self._turns = session.variant.config.max_turns
+        self.stopped = False
+        if self._turns:
+            self._read()
+        self._earlier = len(self._calls)
 
-    def report(self) -> None:
-        if time.monotonic() < self._next:
-            return
+    def report(self, uses_tool: bool) -> None:
+        """With a turn limit, which only a reviewer has, it looks every time and stops Codex at the next tool call."""
+        if self._turns or time.monotonic() >= self._next:
+            self._read()
+        if self._turns and uses_tool and len(self._calls) - self._earlier >= self._turns:
+            self.stopped = True
+            raise Stop
+
+    def _read(self) -> None:
         command = f'grep -rh \'"type":"token_usage_record"\' {shlex.quote(self._folder)}'
         # Only progress is lost: the final count is read separately.
         with suppress(InfrastructureError):
@@ -172,7 +185,7 @@ def _own_config(plan: Plan, variant: Variant) -> Config:
     return config
 
 
-def _server(server: McpServer) -> Config:
+def server_config(server: McpServer) -> Config:
     if server.command:
         return {"command": server.command, "args": server.args, "env": server.env, **_ALWAYS_ON}
     return {"url": server.url, "http_headers": server.headers, **_ALWAYS_ON}

@@ -17,11 +17,12 @@ _STATUS_BY_WORDS = {
     400: re.compile(r'invalid_request_error|^\{"detail"'),
 }
 _OWN_LIMIT = re.compile(r"context window|context_length_exceeded|max_output_tokens")
+_TOOL_ITEMS = ("command_execution", "mcp_tool_call")
 _SERVERS_FAILED = "required MCP servers failed to initialize"
 
 
 class CodexStream:
-    def __init__(self, equipment: Equipment, on_progress: Callable[[], None]) -> None:
+    def __init__(self, equipment: Equipment, on_progress: Callable[[bool], None]) -> None:
         self._equipment, self._on_progress = equipment, on_progress
         self.completed = False
         self._started = False
@@ -43,7 +44,7 @@ class CodexStream:
                     raise Stop
             case "item.started" | "item.completed" if event["item"]["type"] != "error":
                 self._trouble = None
-                self._on_progress()
+                self._on_progress(event["item"]["type"] in _TOOL_ITEMS)
             case "item.completed" if event["item"]["message"].startswith("Code Mode is unavailable"):
                 # Codex would go on, at full price, with every tool call failing.
                 self._broken_tools = event["item"]["message"]

@@ -1,5 +1,6 @@
 """The form of a reviewer's scores, and our own check of them."""
 
+import json
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -76,6 +77,13 @@ class Reading:
         # A file that the work deleted can only be cited as it was.
         content = self._workspace.read(parts["path"], before=True) if content is None else content
         return content is not None and 1 <= int(parts["line"]) <= content.removesuffix(b"\n").count(b"\n") + 1
+
+
+def parsed(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
 
 
 def correction(complaints: Sequence[str]) -> str:

@@ -1,6 +1,5 @@
 """A reviewer on Anthropic's API: a short tool loop with a cached prefix."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -9,8 +8,8 @@ from pytest_nasde.agents.claude_stream import request_tokens
 from pytest_nasde.agents.events import model_fault
 from pytest_nasde.errors import ConfigError, Fault, InfrastructureError
 from pytest_nasde.results.records import ModelCall
-from pytest_nasde.reviewers.answers import correction
-from pytest_nasde.reviewers.base import ASKS_AGAIN, Answer, Question, Setup
+from pytest_nasde.reviewers.answers import correction, parsed
+from pytest_nasde.reviewers.base import ASKS_AGAIN, WRAP_UP, Answer, Question, Setup
 from pytest_nasde.reviewers.tools import TOOLS, ToolError, use_tool
 
 if TYPE_CHECKING:
@@ -24,7 +23,6 @@ _MAX_REPLY_TOKENS = 16_000
 _EXPLORE_UNTIL_TOKENS = 140_000
 _RESULT_CHARS_PER_TURN = 60_000
 _CACHED = {"type": "ephemeral"}
-_WRAP_UP = "You cannot look any further. Answer now, from what you have seen."
 
 
 @dataclass(frozen=True)
@@ -78,7 +76,7 @@ class AnthropicReviewer:
                 may_explore = (
                     len(answer.calls) < self.max_turns and tokens.input + tokens.output < _EXPLORE_UNTIL_TOKENS
                 )
-                follow_up = _tool_results(question, blocks) + [{"type": "text", "text": _WRAP_UP}] * (not may_explore)
+                follow_up = _tool_results(question, blocks) + [{"type": "text", "text": WRAP_UP}] * (not may_explore)
             else:
                 blocks = [block for block in blocks if block["type"] != "tool_use"]
                 data = _parsed(blocks)
@@ -126,7 +124,4 @@ def _tool_results(question: Question, blocks: list[dict[str, Any]]) -> list[dict
 
 def _parsed(blocks: list[dict[str, Any]]) -> Any:
     texts = [block["text"] for block in blocks if block["type"] == "text"]
-    try:
-        return json.loads(texts[-1])
-    except (IndexError, ValueError, RecursionError):
-        return None
+    return parsed(texts[-1]) if texts else None

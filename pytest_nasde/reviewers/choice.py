@@ -6,10 +6,9 @@ from pytest_nasde.benchmark.documents import shown, suggest
 from pytest_nasde.benchmark.project import Project
 from pytest_nasde.errors import ConfigError
 from pytest_nasde.host.imports import instantiate
-from pytest_nasde.reviewers.base import Reviewer
+from pytest_nasde.reviewers.base import DEFAULT_CLAUDE_MODEL, Reviewer
 
 BUILT_IN = ("anthropic", "claude", "codex")
-DEFAULT_MODEL = "claude-opus-5-5"
 
 _CLI_ONLY = ("skills_dir", "mcp_config", "allowed_tools")
 
@@ -29,8 +28,9 @@ def choose_reviewer(project: Project) -> Reviewer:
         if cli_only:
             raise ConfigError(f'{where}: evaluation.{cli_only[0]}: needs backend = "claude" or "codex"')
         return AnthropicReviewer(
-            settings.model or DEFAULT_MODEL, environ, settings.max_turns, 3 * project.config.defaults.retries
+            settings.model or DEFAULT_CLAUDE_MODEL, environ, settings.max_turns, 3 * project.config.defaults.retries
         )
-    from pytest_nasde.reviewers.cli import cli_reviewer
+    from pytest_nasde.reviewers.claude import ClaudeReviewer
+    from pytest_nasde.reviewers.codex import CodexReviewer
 
-    return cli_reviewer(backend, project)
+    return ClaudeReviewer(project) if backend == "claude" else CodexReviewer(project)

@@ -1,7 +1,194 @@
+"""What the reviewers that run a coding-agent CLI share."""
+
+import os
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, ClassVar
+
+from pytest_nasde.agents.base import AgentRun, Plan, Session
+from pytest_nasde.agents.cli import CliAgent
+from pytest_nasde.benchmark.documents import read_document, shown
+from pytest_nasde.benchmark.files import File, files_digest, read_file
+from pytest_nasde.benchmark.mcp import McpServer, servers_in
 from pytest_nasde.benchmark.project import Project
-from pytest_nasde.errors import ConfigError
-from pytest_nasde.reviewers.base import Reviewer
+from pytest_nasde.benchmark.task import Task
+from pytest_nasde.benchmark.variant import SkillReference, Variant, VariantFile
+from pytest_nasde.errors import ConfigError, Fault, Findings, InfrastructureError
+from pytest_nasde.host.programs import last_lines
+from pytest_nasde.results.records import PARTS, ModelCall
+from pytest_nasde.reviewers.answers import correction
+from pytest_nasde.reviewers.base import ASKS_AGAIN, WRAP_UP, Answer, Question, Setup
+from pytest_nasde.reviewers.confinement import REVIEW_TIMEOUT_SEC, choose_confinement, confined, review_task
+from pytest_nasde.reviewers.workspace import INERT_SUFFIX
+from pytest_nasde.sandboxes.base import Sandbox, SandboxFactory
+
+READING_TOOLS = ("Read", "Grep", "Glob")
+
+_NOTE = (
+    "The workspace is your working directory; cite paths relative to it. Files that would configure a coding agent "
+    f"have {INERT_SUFFIX} added to their names there; cite them without it."
+)
+_SERVER_FILES = "${HOME}/servers"
 
 
-def cli_reviewer(backend: str, project: Project) -> Reviewer:
-    raise ConfigError(f"the {backend} reviewer is not supported yet; set ANTHROPIC_API_KEY to use the anthropic one")
+class _Settings(Variant):
+    @property
+    def where(self) -> str:
+        return f"{shown(self.project.root / 'nasde.toml')}: evaluation"
+
+
+class CliReviewer(ABC):
+    name: ClassVar[str]
+    default_model: ClassVar[str]
+    agent: CliAgent
+
+    def __init__(self, project: Project) -> None:
+        self.project, self.settings = project, project.config.evaluation
+        self.model = self.settings.model or self.default_model
+        self.where = f"{shown(project.root / 'nasde.toml')}: evaluation"
+        self.tools = list(self.settings.allowed_tools or READING_TOOLS)
+
+    @property
+    @abstractmethod
+    def confines_itself(self) -> bool: ...
+
+    @abstractmethod
+    def problems(self) -> list[str]:
+        """Settings that this CLI cannot honour."""
+
+    @abstractmethod
+    def with_skills(self, plan: Plan) -> Plan:
+        """The plan with its skills among the private files, where this CLI finds them."""
+
+    @abstractmethod
+    def converse(self, session: Session, question: Question, prompt: str, *, resume: bool) -> tuple[AgentRun, Any]:
+        """The run, whose calls include those of the conversation that it resumes, and the answer or None."""
+
+    def prepare(self) -> Setup:
+        _, _, _, plan = self._prepared
+        servers = {name: server.to_json() for name, server in plan.equipment.servers.items()}
+        identity = (plan.version, sorted(self.tools), self.settings.max_turns, servers, files_digest(plan.private))
+        return Setup((*identity, _NOTE), plan.secrets)
+
+    def ask(self, question: Question) -> Answer:
+        question, defaults = replace(question, system=f"{question.system}\n\n{_NOTE}"), self.project.config.defaults
+        for retry in range(defaults.retries):
+            answer = self._try(question)
+            if answer.calls or not (answer.fault and answer.fault.retryable):
+                return answer
+            time.sleep(defaults.retry_wait_sec * 2**retry)
+        return self._try(question)
+
+    def tools_of(self, server: str) -> list[str]:
+        """Those that `allowed_tools` limits the server to. Empty if all are allowed."""
+        start = f"mcp__{server}__"
+        named = [tool.removeprefix(start) for tool in self.tools if tool.startswith(start)]
+        return [] if "*" in named else named
+
+    def _try(self, question: Question) -> Answer:
+        sandboxes, task, _, plan = self._prepared
+        answer = Answer()
+        try:
+            with confined(sandboxes, task, plan, question.workspace.folder(), question.run) as sandbox:
+                self._review(sandbox, question, answer)
+        except InfrastructureError as error:
+            answer.fault = error
+        return answer
+
+    def _review(self, sandbox: Sandbox, question: Question, answer: Answer) -> None:
+        errors = bytearray()
+
+        def spend(calls: Sequence[ModelCall]) -> None:
+            if len(calls) > len(answer.calls):
+                answer.calls = list(calls)
+                question.report(calls)
+
+        session, prompt = self._session(sandbox, errors.extend, spend), question.prompt
+        for asked in range(1 + ASKS_AGAIN):
+            run, data = self.converse(session, question, prompt, resume=bool(asked))
+            answer.calls = run.trajectory.calls or answer.calls
+            if missing := [f"the {PARTS[kind]} {name!r}" for (kind, name), loaded in run.loaded.items() if not loaded]:
+                raise InfrastructureError(Fault.REVIEW, f"the reviewer did not load {', '.join(missing)}")
+            answer.data = answer.data if data is None else data
+            if run.fault:
+                raise InfrastructureError(run.fault.kind, f"{run.fault}\n{last_lines(bytes(errors), 5)}".strip())
+            question.report(answer.calls)
+            if not (complaints := question.complaints(data)):
+                return
+            if session.timed_out or "agent_limit" in run.marks:
+                reason = run.marks.get("agent_limit") or f"it took over {REVIEW_TIMEOUT_SEC} s"
+                raise InfrastructureError(Fault.REVIEW, f"the reviewer stopped: {reason}")
+            prompt = WRAP_UP if "max_turns" in run.marks else correction(complaints)
+            # Enough to answer, but not to explore all over again.
+            left = max(self.settings.max_turns - len(answer.calls), 2)
+            config = session.variant.config.model_copy(update={"max_turns": left})
+            session.variant = replace(session.variant, config=config)
+
+    def _session(
+        self, sandbox: Sandbox, errors: Callable[[bytes], object], spend: Callable[[Sequence[ModelCall]], None]
+    ) -> Session:
+        _, task, variant, plan = self._prepared
+        home = f"{sandbox.layout.private}/home"
+        return Session(
+            task=task,
+            variant=replace(variant, config=variant.config.model_copy(update={"max_turns": self.settings.max_turns})),
+            attempt=1,
+            plan=replace(plan, env={**plan.env, "HOME": home}),
+            sandbox=sandbox,
+            home=home,
+            private=sandbox.layout.private,
+            deadline=time.monotonic() + REVIEW_TIMEOUT_SEC,
+            stdout_log=lambda data: None,
+            stderr_log=errors,
+            report_spending=spend,
+            apply_patch=lambda patch: None,
+        )
+
+    @cached_property
+    def _prepared(self) -> tuple[SandboxFactory, Task, Variant, Plan]:
+        findings, config = Findings(), VariantFile(agent=self.name, model=self.model)
+        findings.problems += [f"{self.where}.{problem}" for problem in self.problems()]
+        given: dict[str, Any] = {}
+        files: dict[str, File] = {}
+        with findings.gathering():
+            given["mcp_servers"] = self._servers(files)
+        with findings.gathering():
+            given["skill"] = self._skills()
+        variant = _Settings("reviewer", None, config.model_copy(update=given), {}, self.project)
+        with findings.gathering():
+            sandboxes = choose_confinement(self.where, confines_itself=self.confines_itself)
+            task = review_task(self.project, sandboxes)
+            plan = self.with_skills(self.agent.plan(task, variant))
+        findings.raise_problems()
+        return sandboxes, task, variant, replace(plan, private=[*plan.private, *files.values()])
+
+    def _skills(self) -> list[SkillReference]:
+        if not (written := self.settings.skills_dir):
+            return []
+        if not (self.project.root / written).expanduser().is_dir():
+            raise ConfigError(f"{self.where}.skills_dir: {written} is not a folder; the path starts at nasde.toml")
+        return [SkillReference(path=written)]
+
+    def _servers(self, files: dict[str, File]) -> dict[str, McpServer]:
+        """A file of the benchmark that a server's command line names is added to `files`."""
+        if not (written := self.settings.mcp_config):
+            return {}
+        root = self.project.root.resolve()
+        if not (path := root / written).is_file():
+            raise ConfigError(f"{self.where}.mcp_config: {written} is not a file; the path starts at nasde.toml")
+        if not (servers := servers_in(read_document(path), shown(path))):
+            raise ConfigError(f"{shown(path)}: mcpServers: names no server; add one, or remove evaluation.mcp_config")
+
+        def carried(word: str) -> str:
+            source = root / word
+            is_file = os.path.isfile(source)  # noqa: PTH113 - Path.is_file raises for a long argument
+            if not (is_file and source.resolve().is_relative_to(root)):
+                return word
+            inner = source.resolve().relative_to(root).as_posix()
+            files[inner] = read_file(source, f"home/servers/{inner}")
+            return f"{_SERVER_FILES}/{inner}"
+
+        return {name: server.rewritten(carried) for name, server in servers.items()}

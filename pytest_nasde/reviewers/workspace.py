@@ -4,9 +4,10 @@ They stay git objects, so nothing is copied for a review and no path or link in 
 """
 
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from pytest_nasde.host.programs import NEUTRAL_GIT, empty_repository, git_line, 
 from pytest_nasde.results.store import PATCH, Job, Trial
 
 TRAJECTORY_PATH = ".review/trajectory.json"
+INERT_SUFFIX = ".inert"
 
 _TIMEOUT_SEC = 300
 
@@ -28,6 +30,7 @@ class Workspace:
     """Two git trees."""
     changed: list[str]
     env: Mapping[str, str]
+    _writing: threading.Lock = field(default_factory=threading.Lock, compare=False, repr=False)
 
     @cached_property
     def paths(self) -> list[str]:
@@ -51,6 +54,18 @@ class Workspace:
         with tempfile.TemporaryDirectory(prefix="nasde-") as scratch:
             env = {"GIT_INDEX_FILE": f"{scratch}/index", "GIT_WORK_TREE": str(folder)}
             self.git("-c", "core.symlinks=false", "read-tree", "--reset", "-u", self.end, env=env)
+
+    def folder(self) -> Path:
+        """Real files, written once for all repetitions. Agent files are renamed, so that no CLI acts on them."""
+        folder = Path(self.env["GIT_OBJECT_DIRECTORY"], "workspace")
+        with self._writing:
+            if not folder.exists():
+                unfinished = folder.with_suffix(".unfinished")
+                self.write_to(unfinished)
+                for path in filter(is_agent_file, self.paths):
+                    (unfinished / path).rename(unfinished / f"{path}{INERT_SUFFIX}")
+                unfinished.rename(folder)
+        return folder
 
     def git(
         self, *arguments: str, stdin: bytes = b"", env: Mapping[str, str] | None = None, timeout: float = _TIMEOUT_SEC

@@ -186,7 +186,7 @@ def test_every_whole_usage_record_counts_whatever_is_cut_or_mixed_in(noise, cut,
     for place, text in noise:
         lines.insert(place, text)
     data = b"\n".join([*lines, b""])[:cut]
-    rollouts, stream = Rollouts(Equipment()), CodexStream(Equipment(), lambda: None)
+    rollouts, stream = Rollouts(Equipment()), CodexStream(Equipment(), lambda uses_tool: None)
     for sink in (JsonLines(rollouts.handle), JsonLines(stream.handle)):
         for start in range(0, len(data), chunk):
             sink(data[start : start + chunk])

@@ -1,0 +1,59 @@
+"""Claude Code as a reviewer."""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+from pytest_nasde.agents.base import AgentRun, Plan, Session
+from pytest_nasde.agents.claude import Claude
+from pytest_nasde.benchmark.files import File
+from pytest_nasde.benchmark.mcp import mcp_json
+from pytest_nasde.reviewers.base import DEFAULT_CLAUDE_MODEL, Question
+from pytest_nasde.reviewers.cli import READING_TOOLS, CliReviewer
+
+_PLUGIN = "review"
+_WRITING_TOOLS = ("Write", "Edit", "MultiEdit", "NotebookEdit")
+
+
+class ClaudeReviewer(CliReviewer):
+    name = "claude"
+    default_model = DEFAULT_CLAUDE_MODEL
+    agent: Claude = Claude()
+
+    @property
+    def confines_itself(self) -> bool:
+        return set(self._built_in_tools) <= {*READING_TOOLS, "Skill"}
+
+    def problems(self) -> list[str]:
+        writing = [tool for tool in self._built_in_tools if tool in _WRITING_TOOLS]
+        return [f"allowed_tools: a reviewer cannot change the workspace; remove {tool}" for tool in writing]
+
+    def with_skills(self, plan: Plan) -> Plan:
+        """The restricted mode loads skills only from a plugin."""
+        skills = [replace(skill, plugin=_PLUGIN) for skill in plan.equipment.skills]
+        files = [file.under(f"{_PLUGIN}/skills/{skill.name}") for skill in skills for file in skill.files]
+        manifest = File(f"{_PLUGIN}/.claude-plugin/plugin.json", json.dumps({"name": _PLUGIN}).encode())
+        return replace(plan, private=[*files, manifest], equipment=replace(plan.equipment, skills=skills))
+
+    def converse(self, session: Session, question: Question, prompt: str, *, resume: bool) -> tuple[AgentRun, Any]:
+        private, servers, skills = session.private, session.servers(), ["Skill"] * bool(session.plan.equipment.skills)
+        session.write({f"{private}/mcp.json": mcp_json(servers), f"{private}/system.md": question.system})
+        allowed = [*self.tools, *skills, *(f"mcp__{name}" for name in servers if not self.tools_of(name))]
+        arguments = [
+            "--restricted",
+            "--strict-mcp-config",
+            "--permission-mode=dontAsk",
+            f"--tools={','.join([*self._built_in_tools, *skills])}",
+            f"--allowed-tools={','.join(allowed)}",
+            f"--mcp-config={private}/mcp.json",
+            f"--append-system-prompt-file={private}/system.md",
+            f"--json-schema={json.dumps(question.schema)}",
+        ]
+        arguments += [f"--plugin-dir={private}/{_PLUGIN}", f"--add-dir={private}/{_PLUGIN}"] if skills else []
+        arguments += ["--continue"] if resume else []
+        run, result = self.agent.converse(session, prompt, arguments)
+        return run, result.get("structured_output")
+
+    @property
+    def _built_in_tools(self) -> list[str]:
+        return [tool.partition("(")[0] for tool in self.tools if not tool.startswith("mcp__")]

@@ -1,0 +1,62 @@
+"""Codex as a reviewer."""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+from pytest_nasde.agents.base import AgentRun, Plan, Session
+from pytest_nasde.agents.codex import Codex, server_config
+from pytest_nasde.reviewers.answers import parsed
+from pytest_nasde.reviewers.base import Question
+from pytest_nasde.reviewers.cli import READING_TOOLS, CliReviewer
+
+_SHELL_TOOLS = (*READING_TOOLS, "Bash", "Skill")
+
+
+class CodexReviewer(CliReviewer):
+    name = "codex"
+    default_model = "gpt-5.5"
+    agent: Codex = Codex()
+
+    @property
+    def confines_itself(self) -> bool:
+        """Its own read-only mode lets a command read the whole machine."""
+        return False
+
+    def problems(self) -> list[str]:
+        problems = [
+            f"allowed_tools: Codex has no {tool}; it reads through its shell, so name only MCP tools"
+            for tool in self.tools
+            if tool not in _SHELL_TOOLS and not tool.startswith("mcp__")
+        ]
+        if "claude" in self.model.lower() or self.model in {"opus", "sonnet", "haiku"}:
+            problems.append(
+                f"model: Codex cannot run {self.model}; name an OpenAI model such as {self.default_model}, "
+                'or set backend = "claude"'
+            )
+        return problems
+
+    def with_skills(self, plan: Plan) -> Plan:
+        return replace(plan, private=[replace(file, path=f"home{file.path[1:]}") for file in plan.outside])
+
+    def converse(self, session: Session, question: Question, prompt: str, *, resume: bool) -> tuple[AgentRun, Any]:
+        schema = f"{session.private}/schema.json"
+        session.write({schema: json.dumps(question.schema)})
+        servers = {
+            name: {**server_config(server), **({"enabled_tools": self.tools_of(name)} if self.tools_of(name) else {})}
+            for name, server in session.servers().items()
+        }
+        config = {
+            "developer_instructions": question.system,
+            "project_doc_max_bytes": 0,
+            "web_search": "disabled",
+            "skills": {"include_instructions": bool(session.plan.equipment.skills), "bundled": {"enabled": False}},
+            "features": {"multi_agent": False, "shell_snapshot": False},
+            "shell_environment_policy": {"inherit": "core"},
+            "mcp_servers": servers,
+        }
+        # Its own sandbox cannot start inside a container. Ours keeps the workspace read-only.
+        arguments = ["--dangerously-bypass-approvals-and-sandbox", "--ignore-rules", f"--output-schema={schema}"]
+        arguments += ["resume", "--last"] if resume else []
+        run = self.agent.converse(session, prompt, arguments, config)
+        return run, parsed(run.reply)
