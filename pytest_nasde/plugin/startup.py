@@ -18,6 +18,7 @@ from pytest_nasde.errors import Findings
 from pytest_nasde.host.run_state import RunState
 from pytest_nasde.plugin.fixtures import RUN
 from pytest_nasde.plugin.options import asks_for_trials, ini_problems, named_variants
+from pytest_nasde.plugin.outputs import Outputs, check_outputs
 from pytest_nasde.plugin.preflight import Preflight
 from pytest_nasde.plugin.run import Run, usage_error
 from pytest_nasde.results.store import Job
@@ -30,6 +31,9 @@ def activate(session: pytest.Session) -> None:
     roots = [Path(root) for root in handed["roots"]] if handed else _find_roots(config)
     benchmarks = _load(config, roots, findings)
     findings.problems += ini_problems(config)
+    if not (handed and asks_for_trials(config)):
+        # When trials were asked for, a worker starts only after the controller has checked this.
+        check_outputs(config, benchmarks.values(), findings)
     if not asks_for_trials(config) and (shortcut := config.pluginmanager.get_plugin("lfplugin-collwrapper")):
         # --lf would pass over the files of ordinary tests, and a project's usual run would look like a benchmark's.
         config.pluginmanager.unregister(shortcut)
@@ -46,6 +50,7 @@ def activate(session: pytest.Session) -> None:
             raise usage_error(findings.problems)
         run = Run(config, RunState.begin(), Job.new_name(), benchmarks, findings)
         config.pluginmanager.register(Controller(run))
+        config.pluginmanager.register(Outputs(run))
     config.stash[RUN] = run
     config.pluginmanager.register(run)
     config.pluginmanager.register(Preflight(run))

@@ -1,0 +1,183 @@
+"""The real SDK, against the recording server."""
+
+import shlex
+import socket
+
+import pytest
+
+from pytest_nasde.agents.trajectory import Step, ToolCall, Trajectory
+from pytest_nasde.benchmark.project import load_project
+from pytest_nasde.errors import ConfigError, Findings
+from pytest_nasde.reports.opik import upload
+from pytest_nasde.reports.opik_server import Server
+from pytest_nasde.results.records import Failure, ModelCall, Tokens
+from pytest_nasde.results.store import Job
+from tests.reports.stored import review, store
+from tests.rig.bench import write
+from tests.rig.opik_server import OpikServer
+
+KEY = "dummy-opik-key"
+
+
+@pytest.fixture
+def opik(monkeypatch):
+    for name in ("OPIK_SENTRY_ENABLE", "OPIK_ANALYTICS_ENABLE"):
+        monkeypatch.setenv(name, "false")
+    with OpikServer() as server:
+        monkeypatch.setenv("OPIK_URL_OVERRIDE", server.url)
+        monkeypatch.setenv("OPIK_API_KEY", KEY)
+        yield server
+
+
+@pytest.fixture
+def job(tmp_path):
+    return Job(tmp_path / "job")
+
+
+def send(job):
+    arrived, lines = upload(job, Server.configured(None), None)
+    assert arrived, lines
+
+
+def values(opik, trace):
+    return {name: score["value"] for name, score in opik.scores(trace).items()}
+
+
+def test_a_run_uploads_only_when_asked_with_settings_from_dotenv(bench, opik):
+    bench.task()
+    bench.configure(reporting={"project_name": "ours"})
+    bench.write({".env": f"OPIK_URL_OVERRIDE={opik.url}\nOPIK_API_KEY={KEY}\nOPIK_WORKSPACE=team\n"})
+    bench.env = {"OPIK_URL_OVERRIDE": None, "OPIK_API_KEY": None}
+    assert (bench.run("oracle").code, opik.requests) == (0, [])
+
+    result = bench.run("oracle,nop", "--nasde-opik", "-n", "2")
+    assert "opik: uploaded 2 trials to project ours" in result.output, result
+    assert {(h["Authorization"], h["Comet-Workspace"]) for _, h in opik.requests} == {(KEY, "team")}
+    [item] = opik.all("items")
+    assert item["data"]["instruction"].strip() == "Do it."
+    experiments, traces = opik.stored["experiments"], opik.stored["traces"]
+    rewards = {
+        experiments[link["experiment_id"]]["metadata"]["variant"]: values(opik, traces[link["trace_id"]])["reward"]
+        for link in opik.all("experiment_items")
+        if link["dataset_item_id"] == item["id"]
+    }
+    assert rewards == {"oracle": 1, "nop": 0}
+    assert {"sandbox", "agent", "verifier"} <= {span["name"] for span in opik.all("spans")}
+
+
+def test_a_stalled_server_lets_the_run_exit_with_its_verdicts_and_a_command_that_works(bench, opik):
+    bench.task()
+    bench.env, opik.fault = {"NASDE_OPIK_TIMEOUT_SEC": "1"}, lambda _: "stall"
+    result = bench.run("oracle", "--nasde-opik")
+    assert (result.code, [case.outcome for case in result.cases]) == (1, ["passed"]), result
+    assert "gave no answer within 1 s" in result.output
+
+    bench.env, opik.fault = {}, lambda _: None
+    retried = bench.nasde(*shlex.split(result.output.partition("upload them with: nasde ")[2].splitlines()[0]))
+    assert (retried.code, len(opik.all("traces"))) == (0, 1), retried
+
+
+def test_no_trial_starts_without_the_sdk(bench, opik, tmp_path):
+    bench.task()
+    bench.write({"conftest.py": "import sys\nsys.modules['opik'] = None\n"})
+    result = bench.run("oracle", "--nasde-opik")
+    assert (result.code, result.trials) == (4, [])
+    assert "pip install 'pytest-nasde[opik]'" in result.output
+    assert bench.run("oracle", "--nasde-opik", "--co").code == 0
+
+
+@pytest.mark.parametrize(
+    ("settings", "problem"),
+    [
+        ({"OPIK_URL_OVERRIDE": "", "OPIK_API_KEY": ""}, "no server or key"),
+        ({"OPIK_URL_OVERRIDE": "localhost:5173"}, "OPIK_URL_OVERRIDE: should be"),
+        ({"OPIK_API_KEY": "two\nlines"}, "OPIK_API_KEY: holds"),
+        ({"OPIK_CHECK_TLS_CERTIFICATE": "perhaps"}, "OPIK_CHECK_TLS_CERTIFICATE"),
+        ({"NASDE_OPIK_TIMEOUT_SEC": "soon"}, "NASDE_OPIK_TIMEOUT_SEC"),
+    ],
+)
+def test_bad_settings_are_named(opik, monkeypatch, tmp_path, settings, problem):
+    project = load_project(write(tmp_path, {"nasde.toml": ""}), Findings())
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(ConfigError, match=problem):
+        Server.configured(project)
+
+
+def test_error_reporting_and_analytics_are_switched_off(opik, monkeypatch):
+    from opik.config import OpikConfig
+
+    for name in ("OPIK_SENTRY_ENABLE", "OPIK_ANALYTICS_ENABLE"):
+        monkeypatch.delenv(name)
+    Server.configured(None)
+    assert (OpikConfig().sentry_enable, OpikConfig().analytics_enable) == (False, False)
+
+
+def test_uploading_again_replaces_scores_and_duplicates_nothing(opik, job):
+    trial = store(job)
+    review(trial, "old", "clarity", 4, 6, 8)
+    send(job)
+    [trace] = opik.all("traces")
+    verdict = {"reward": 1, "passed": 1, "duration_sec": 9}
+    rated = {"arch_clarity": 0.6, "arch_clarity_std": 0.2, "arch_total": 0.6, "arch_total_std": 0.2, "eval_n": 3}
+    assert values(opik, trace) == verdict | rated
+    assert opik.scores(trace)["arch_clarity"]["reason"] == "Because."
+    ids = {kind: set(stored) for kind, stored in opik.stored.items() if kind != "scores"}
+
+    opik.stored["scores"][trace["id"], "arch_mine"] = {"name": "arch_mine", "value": 3, "source": "ui"}
+    review(trial, "new", "scope", 5)
+    send(job)
+    assert {kind: set(opik.stored[kind]) for kind in ids} == ids
+    assert values(opik, trace) == verdict | {"arch_scope": 0.5, "arch_total": 0.5, "eval_n": 1, "arch_mine": 3}
+
+
+def test_an_error_is_shown_and_not_scored(opik, job):
+    store(job, outcome="error", reward=None, error=Failure(kind="build", message="no image"), phases_sec={})
+    send(job)
+    [trace] = opik.all("traces")
+    assert (trace["error_info"]["message"], opik.all("scores")) == ("no image", [])
+
+
+@pytest.mark.parametrize("priced", [True, False])
+def test_each_model_call_is_counted_once(opik, job, priced):
+    call = ModelCall(model="m", tokens=Tokens(input=100, output=10), cost_usd=0.25)
+    discarded = ModelCall(model="other", tokens=Tokens(input=7, output=1), cost_usd=1 if priced else None)
+    steps = [Step(call=call, tool_calls=[ToolCall("1", "Task", {}, "ok", "sub")]), Step(call=call)]
+    trajectory = Trajectory(steps, {"sub": [Step(call=call)]}, [call])
+    store(job, trajectory=trajectory, calls=[discarded, *trajectory.calls], cost_usd=2 if priced else None)
+    send(job)
+    spans = opik.all("spans")
+    assert sum(span.get("usage", {}).get("total_tokens", 0) for span in spans) == 448
+    assert sum(span.get("total_estimated_cost") or 0 for span in spans) == (2 if priced else 0)
+    assert {"step_1", "step_2", "step_3", "Task", "subagent sub"} <= {span["name"] for span in spans}
+    assert {span.get("parent_span_id") for span in spans} <= {None, *opik.stored["spans"]}
+
+
+def test_a_huge_trajectory_arrives_in_requests_that_fit(opik, job):
+    large = [Step(message="\ud800", tool_calls=[ToolCall("1", "Read", {}, "\U0001f600" * 21_000)])] * 60
+    store(job, trajectory=Trajectory([Step(message="x" * 5_000_000), *large, *[Step()] * 1100]))
+    send(job)
+    assert len(opik.all("spans")) == 2 + 1 + 120 + 1100
+    assert "4,980,000 characters cut" in opik.all("spans")[2]["output"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [(401, "check OPIK_API_KEY"), (500, "answered 500"), ("trickle", "no answer"), ("down", "cannot reach")],
+)
+def test_a_failed_upload_says_why_and_can_be_repeated(opik, job, monkeypatch, fault, said):
+    store(job)
+    with socket.socket() as deaf, monkeypatch.context() as patch:
+        deaf.bind(("127.0.0.1", 0))
+        if fault == "down":
+            patch.setenv("OPIK_URL_OVERRIDE", f"http://127.0.0.1:{deaf.getsockname()[1]}/api")
+        if fault == "trickle":
+            patch.setenv("NASDE_OPIK_TIMEOUT_SEC", "2")
+        opik.fault = lambda route: fault if route == "POST spans/batch" else None
+        arrived, (why, retry) = upload(job, Server.configured(None), None)
+    assert not arrived and said in why and KEY not in why and "nasde export --opik" in retry
+
+    passing = iter([503])
+    opik.fault = lambda _: next(passing, None)
+    send(job)
+    assert [len(opik.all(kind)) for kind in ("experiments", "traces", "spans", "experiment_items")] == [1, 1, 2, 1]
