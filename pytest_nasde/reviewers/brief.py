@@ -113,7 +113,7 @@ def _fitted(patch: str) -> tuple[str, list[str]]:
         left -= len(shown[index])
     cut = [f"the end of the diff of {some(shortened)}"] if shortened else []
     if dropped := by_size[_MAX_FILES_SHOWN:]:
-        cut.append(f"the whole diff of {some([_file_name(parts[index]) for index in dropped])}")
+        cut.append(f"the whole diff of {some([_file_name(parts[index]) for index in reversed(dropped)])}")
     return "".join(shown[index] for index in sorted(shown)), cut
 
 

@@ -71,9 +71,9 @@ def _list(workspace: Workspace, pattern: str) -> str:
     found = [path for path in workspace.paths if fnmatchcase(path, pattern) or path.startswith(f"{pattern}/")]
     if len(found) <= _MAX_LISTED:
         return _page(found, 1) or "No file matches."
-    common = posixpath.commonpath(found)
+    common = posixpath.commonpath([min(found), max(found)])
     depth = common.count("/") + 2 if common else 1
-    counts = Counter("/".join(path.split("/")[:depth]) for path in found)
+    counts = Counter("/".join(path.split("/", depth)[:depth]) for path in found)
     folders = [name if count == 1 else f"{name}/ ({count} files)" for name, count in counts.items()]
     return _page([f"{len(found)} files match, so they are shown by folder:", *folders[:_MAX_LISTED]], 1)
 

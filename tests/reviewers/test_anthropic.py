@@ -159,7 +159,7 @@ def test_a_huge_patch_is_cut_fairly_and_the_review_says_so(reviewed, model):
     assert len(model.requests[0].text) < 140_000
     assert "+def solved" in model.requests[0].text
     assert "Left out above" in model.requests[0].text
-    assert any("the whole diff of" in cut for cut in result.trial.reviews[0].cut)
+    assert any("the whole diff of generated.txt" in cut for cut in result.trial.reviews[0].cut)
     assert "too long to show the reviewer whole" in result.output
 
 

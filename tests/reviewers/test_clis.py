@@ -2,6 +2,7 @@
 
 import json
 import os
+import threading
 from shlex import quote
 
 import pytest
@@ -10,6 +11,7 @@ from pytest_nasde.benchmark.project import load_project
 from pytest_nasde.errors import ConfigError, Findings
 from pytest_nasde.reviewers.choice import choose_reviewer
 from tests.agents.contract import SERVER
+from tests.agents.test_codex import CODE_MODE_MODEL
 from tests.reviewers.rubric import add_rubric, verdict
 from tests.rig.bench import KEY, Bench, write
 from tests.rig.model import Call, Mcp, Say, Shell, UseSkill
@@ -54,11 +56,21 @@ def assert_counts_what_was_billed(trials, model):
 def test_a_blind_review_reaches_junit_under_xdist(backend, bench, model):
     bench.variant("zebra", command=WORK, folder={"CLAUDE.md": "OWN-RULES", "skills/strict/SKILL.md": SKILL})
     model.script(read(backend, "README.md"), scores(backend))
+    both_began, overlapped = threading.Event(), []
+
+    def respond(request):
+        if request.turn:
+            overlapped.append(both_began.wait(20))
+        elif len(model.requests) > 1:
+            both_began.set()
+
+    model.respond = respond
     result = bench.run("zebra", "-n", "2", "--nasde-eval-repetitions=2")
     assert result.code == 0, result
     assert float(result.cases[0].properties["nasde.score.clarity"]) == 5
     assert float(result.cases[0].properties["nasde.review_cost_usd"]) > 0
     assert len(result.trial.reviews) == 2
+    assert overlapped == [True, True]
     assert "An application." in everything(model)
     assert [word for word in ("zebra", "OWN-RULES", "How to judge", str(bench.root)) if word in everything(model)] == []
     assert_counts_what_was_billed(result.trials, model)
@@ -140,7 +152,8 @@ def test_skills_servers_and_limits_apply(backend, bench, model):
     table = {"skills_dir": "./evaluator_skills", "dimensions_file": "assessment_dimensions.json", "max_turns": 3}
     table |= {"mcp_config": "mcp.json", "append_system_prompt": "APPENDED", "eval_repetitions": 1}
     # As in an nasde-toolkit benchmark, Claude is not named as the backend.
-    bench.configure(evaluation=table | ({"model": "claude-opus-4-7"} if backend == "claude" else {"backend": backend}))
+    table |= {"model": "claude-opus-4-7"} if backend == "claude" else {"backend": backend, "model": CODE_MODE_MODEL}
+    bench.configure(evaluation=table)
     skill = UseSkill("review:strict" if backend == "claude" else "strict")
     model.script(skill, Mcp("loud", "shout", {"word": "quietly"}), *[read(backend, "README.md")] * 20)
     model.respond = lambda request: scores(backend) if "cannot look any further" in request.text else None
@@ -153,6 +166,16 @@ def test_skills_servers_and_limits_apply(backend, bench, model):
     again = bench.nasde("eval", result.trial.folder.parent)
     assert again.code == 1, again
     assert "MCP server 'loud'" in bench.stored()[0].assessment.failed_reviews[0].error.message
+
+
+@pytest.mark.parametrize("backend", ["claude"], indirect=True)
+def test_a_shell_has_to_be_allowed_and_still_cannot_write(backend, bench, model):
+    model.script(Shell("echo CHANGED > README.md; tr a-z A-Z < README.md"), scores(backend))
+    assert bench.run().code == 0
+    assert "AN APPLICATION" not in everything(model)
+    bench.configure(evaluation={"allowed_tools": ["Read", "Bash"], "eval_repetitions": 1})
+    assert bench.run().code == 0
+    assert "AN APPLICATION" in everything(model)
 
 
 def prepared(bench, **evaluation):
