@@ -24,6 +24,8 @@ BUILT_IN = {
 
 def choose_agent(variant: Variant) -> Agent:
     name = variant.config.agent
+    if name != "replay" and (variant.config.replay or variant.config.replay_variant):
+        raise ConfigError(f'{variant.where}: replay: would be ignored by {name}; set agent = "replay", or remove it')
     if ":" in name:
         return cast(Agent, instantiate(name, variant.project.root, f"{variant.where}: agent", "plan", "run"))
     if name not in BUILT_IN:

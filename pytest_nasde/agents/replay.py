@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pytest_nasde.agents.base import AgentRun, Plan, Session
 from pytest_nasde.agents.trajectory import Trajectory
-from pytest_nasde.benchmark.documents import shown
+from pytest_nasde.benchmark.documents import shown, suggest
 from pytest_nasde.benchmark.task import Task
 from pytest_nasde.benchmark.variant import Variant
 from pytest_nasde.errors import ConfigError, Fault, InfrastructureError
@@ -43,6 +43,10 @@ def _originals(task: Task, variant: Variant) -> list[Trial]:
     if not config.replay:
         raise ConfigError(f'{where}: is required with agent = "replay"; give the path of a job or of one trial')
     stored = _stored(variant.host_path(config.replay), where)
+    held = sorted({trial.record.variant for trial in stored})
+    if held and config.replay_variant not in (None, *held):
+        wanted = config.replay_variant or ""
+        raise ConfigError(f"{where}_variant: the job has no variant {wanted!r}; {suggest(wanted, held)}")
     stored = [trial for trial in stored if config.replay_variant in (None, trial.record.variant)]
     if len(names := sorted({trial.record.variant for trial in stored})) > 1:
         raise ConfigError(f"{where}: the job holds the variants {', '.join(names)}; choose one with replay_variant")

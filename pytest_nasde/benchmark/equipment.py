@@ -3,6 +3,7 @@
 import json
 import posixpath
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -24,6 +25,8 @@ SANDBOX_VARIABLES = ("HOME", "PATH", "PWD", "CLAUDE_PROJECT_DIR", "NASDE_WORKDIR
 
 _SKILLS_HOME = re.compile(r"(~/)?\.(claude|agents|codex|gemini|cursor)/skills/")
 _ALWAYS_READ = re.compile(r"(~/)?(\.(claude|codex|gemini)/)?((CLAUDE|CLAUDE\.local|AGENTS|GEMINI)\.md|rules/.*\.md)")
+# Staged as plain files, these would go unread by most CLIs, and their servers unproved.
+_SERVER_FILES = ("~/.claude.json", "~/.claude/.claude.json", ".mcp.json")
 _CHARACTERS_PER_TOKEN = 4
 
 
@@ -70,21 +73,16 @@ def equip(task: Task, variant: Variant) -> Equipment:
         if variant.folder and (path := variant.folder / "claude_config.json").exists():
             claude_config = read_document(path)
             own_servers |= servers_in(claude_config, shown(path))
-    with findings.gathering():
-        if staged := files.pop(".mcp.json", None):
-            own_servers |= servers_in(_parsed(staged, variant), f"{variant.where}: files: .mcp.json")
+    for staged in [files.pop(name) for name in _SERVER_FILES if name in files]:
+        with findings.gathering():
+            document = _parsed(staged, variant)
+            own_servers |= servers_in(document, f"{variant.where}: files: {staged.path}")
+            claude_config |= document if staged.path != ".mcp.json" else {}
     own_servers |= config.mcp_servers
     servers = {server.name: server for server in task.config.environment.mcp_servers} | own_servers
 
-    plugins: dict[str, Plugin] = {}
-    references = [(task.config.nasde.plugin, task.folder, f"{task.where}: nasde.plugin")] if config.plugins else []
-    references += [(reference, variant.host_path("."), f"{variant.where}: plugin") for reference in config.plugin]
-    for reference, home, where in references:
-        with findings.gathering():
-            # A variant's own version of the task's plugin takes its place.
-            if reference and (plugin := load_plugin(reference, home, frozenset(servers), where)):
-                plugins[plugin.name] = plugin
-    for plugin in plugins.values():
+    plugins = _plugins(task, variant, frozenset(servers), findings)
+    for plugin in plugins:
         clashes = servers.keys() & plugin.servers
         findings.problems += [f"{variant.where}: two plugins have an MCP server named {name!r}" for name in clashes]
         servers |= plugin.servers
@@ -95,8 +93,29 @@ def equip(task: Task, variant: Variant) -> Equipment:
         variables = _host_values(servers, variant)
     findings.raise_problems()
     claude_config = {key: value for key, value in claude_config.items() if key != "mcpServers"}
-    listed = list(plugins.values())
-    return Equipment(list(files.values()), skills, servers, listed, claude_config, frozenset(own_servers), variables)
+    return Equipment(list(files.values()), skills, servers, plugins, claude_config, frozenset(own_servers), variables)
+
+
+def _plugins(task: Task, variant: Variant, servers: frozenset[str], findings: Findings) -> list[Plugin]:
+    """A variant's own version of the task's plugin takes its place."""
+    own, of_task, where = [], [], f"{variant.where}: plugin"
+    for reference in variant.config.plugin:
+        with findings.gathering():
+            own.append(load_plugin(reference, variant.host_path("."), servers, where))
+    if variant.config.plugins and task.config.nasde.plugin:
+        with findings.gathering():
+            of_task.append(load_plugin(task.config.nasde.plugin, task.folder, servers, f"{task.where}: nasde.plugin"))
+    plugins = list({plugin.name: plugin for plugin in (*of_task, *own)}.values())
+    findings.problems += [f"{where}: two are named {name!r}; remove one" for name in _repeated(p.name for p in own)]
+    findings.problems += [
+        f"{where}: two would be installed in {root}; change an install_root"
+        for root in _repeated(p.root for p in plugins)
+    ]
+    return plugins
+
+
+def _repeated(names: Iterable[str]) -> list[str]:
+    return [name for name, count in Counter(names).items() if count > 1]
 
 
 def _copied(target: str, written: str, task: Task, variant: Variant) -> list[File]:
@@ -107,7 +126,9 @@ def _copied(target: str, written: str, task: Task, variant: Variant) -> list[Fil
             path = posixpath.normpath(meaning + path.removeprefix(start))
     if {"..", ".git"} & set(path.split("/")) or "\n" in path:
         raise ConfigError(f"{where}: should be a path in the working directory, under ~/, or absolute")
-    if source.is_file() and path not in {".", "~", "/"}:
+    if source.is_file():
+        if path in {".", "~", "/"}:
+            raise ConfigError(f"{where}: is a folder; end it with / or add the file's name")
         return [read_file(source, path)]
     if not source.is_dir():
         raise ConfigError(f"{where}: {shown(source)} does not exist; the path starts at the variant's folder")
@@ -124,6 +145,10 @@ def _own_skills(variant: Variant, files: dict[str, File], findings: Findings) ->
             found = referenced_files(folder, reference.ref, NOT_PART_OF_A_SKILL, f"{variant.where}: skill")
             is_single = any(file.path.lower() == SKILL_FILE.lower() for file in found) or not found
             skills += [make_skill(folder.name, found, shown(folder))] if is_single else skills_in(found, shown(folder))
+    findings.problems += [
+        f"{variant.where}: skill: two are named {name!r}, and only one would load; rename or remove one"
+        for name in _repeated(skill.name for skill in skills)
+    ]
     for name in sorted(SKILL_FOLDERS, key=lambda name: SKILL_FOLDERS[name] == variant.config.agent):
         if variant.folder and (folder := variant.folder / name).is_dir():
             with findings.gathering():
@@ -150,7 +175,8 @@ def _host_values(servers: dict[str, McpServer], variant: Variant) -> dict[str, s
     found = (
         reference for server in servers.values() for text in server.texts() for reference in REFERENCE.finditer(text)
     )
-    wanted = {reference["name"]: reference[0] for reference in found if reference["name"] not in SANDBOX_VARIABLES}
+    wanted = {reference[0]: reference["name"] for reference in found if reference["name"] not in SANDBOX_VARIABLES}
     environ = variant.project.environ | variant.variables().values
-    values = expand(wanted, environ, f"{variant.where}: an MCP server").values
-    return {name: value for name, value in values.items() if name in environ}
+    # Raises for each reference that has neither a value nor a default.
+    expand({written: written for written in wanted}, environ, f"{variant.where}: an MCP server")
+    return {name: environ[name] for name in wanted.values() if name in environ}

@@ -15,7 +15,12 @@ FILE_NAME = "harbor_config.json"
 _BY_NAME = {"claude-code": "claude", "gemini-cli": "gemini", "cursor-cli": "cursor"}
 _BY_NAME |= {name: name for name in ("claude", "codex", "gemini", "aider", "cursor", "oracle", "nop")}
 _OUR_MODULES = re.compile(r"(?:nasde_toolkit\.agents\.configurable_|harbor\.agents\.(?:installed\.)?)(\w+):\w+")
-_GENERATED = re.compile(r"(CLAUDE|AGENTS|GEMINI)\.md|claude_config\.json|(agents_|gemini_)?skills/.*")
+_GENERATED = re.compile(
+    r"([A-Za-z]:)?(/.*)?/variants/(?P<home>[^/]+)/"
+    r"((CLAUDE|AGENTS|GEMINI)\.md|claude_config\.json|(agents_|gemini_)?skills/.*)"
+)
+# Harbor keeps Claude Code's own folder here.
+_CLAUDE_HOME = re.compile(r"\A/logs/agent/sessions/")
 
 
 class _Options(Table):
@@ -56,13 +61,15 @@ def apply_harbor_config(settings: dict[str, Any], folder: Path, root: Path, find
     merged: dict[str, Any] = {key: value for key, value in stated.items() if value} | settings
     merged |= {key: value for key, value in ruling.items() if value}
 
+    # A copied variant still names the folder that the file was generated in.
+    homes = {folder.name, entry.name or folder.name}
     files = {
-        target: str(root / source)
+        _CLAUDE_HOME.sub("~/.claude/", target): str(root / source)
         for target, source in options.sandbox_files.items()
-        if target not in entry.derived_keys and not _is_generated(source, folder)
+        if target not in entry.derived_keys and not _is_generated(source, homes)
     }
     skills = [
-        s for s in entry.skills if s not in entry.derived_skills and not _is_generated(f"{s.rstrip('/')}/", folder)
+        s for s in entry.skills if s not in entry.derived_skills and not _is_generated(f"{s.rstrip('/')}/", homes)
     ]
     servers = {s.name: s.model_dump(exclude={"name"}, exclude_none=True) for s in entry.mcp_servers}
     for key, table in (("files", files), ("env", entry.env), ("mcp_servers", servers)):
@@ -85,11 +92,11 @@ def _agent(entry: _Entry, settings: dict[str, Any], where: str) -> str | None:
         return agent
     raise ConfigError(
         f"{where}: import_path: {entry.import_path!r} is a Harbor agent, which cannot run here; "
-        'port it and name it as agent = "module:Class" in variant.toml'
+        'port it and name it as agent = "module:Class" in variant.toml, without this key'
     )
 
 
-def _is_generated(source: str, folder: Path) -> bool:
+def _is_generated(source: str, homes: set[str]) -> bool:
     """Generated entries name the variant's own files by absolute paths, often another machine's."""
-    _, found, inner = source.replace("\\", "/").rpartition(f"/variants/{folder.name}/")
-    return bool(found and re.match(r"/|[A-Za-z]:", source) and _GENERATED.fullmatch(inner))
+    found = _GENERATED.fullmatch(source.replace("\\", "/"))
+    return bool(found and found["home"] in homes)

@@ -20,6 +20,7 @@ from pytest_nasde.errors import ConfigError
 from pytest_nasde.host.cache import digest
 
 MANIFEST = ".claude-plugin/plugin.json"
+LEFTOVER = "_nasde-plugin"
 ROOT_VARIABLE = "${CLAUDE_PLUGIN_ROOT}"
 
 

@@ -13,6 +13,7 @@ SKILL_FILE = "SKILL.md"
 NOT_PART_OF_A_SKILL = LITTER | {"node_modules", ".venv", ".env"}
 
 _BLOCK_MARK = re.compile(r"\A[|>][+-]?\d?\s")
+_NO_VALUE = re.compile(r"(~|null)?\s*(#.*\s*)?")
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,10 @@ def skills_in(files: Iterable[File], where: str) -> list[Skill]:
         raise ConfigError(f"{where}/{SKILL_FILE}: has to be inside a folder named after the skill")
     skills = []
     for home in homes:
+        if (first := next(other for other in homes if other.name == home.name)) != home:
+            findings.problems.append(
+                f"{where}/{home}: has the same name as {first}, and only one would load; rename one"
+            )
         own = [replace(f, path=f.path.removeprefix(f"{home}/")) for f in listed if f.path.startswith(f"{home}/")]
         with findings.gathering():
             skills.append(make_skill(home.name, own, f"{where}/{home}"))
@@ -60,8 +65,9 @@ def make_skill(name: str, files: Sequence[File], where: str) -> Skill:
     where = f"{where}/{SKILL_FILE}"
     try:
         text = source.content.removeprefix(codecs.BOM_UTF8).decode().replace("\r\n", "\n")
-    except UnicodeDecodeError:
-        raise ConfigError(f"{where}: is not UTF-8; save the file as UTF-8") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{where}: line {line} is not UTF-8; save the file as UTF-8") from None
     lines = text.split("\n")
     fences = [number for number, line in enumerate(lines) if line.rstrip() == "---"]
     if not fences or fences[0] > 0:
@@ -73,7 +79,8 @@ def make_skill(name: str, files: Sequence[File], where: str) -> Skill:
     if not description:
         raise ConfigError(f"{where}: the frontmatter that ends on line {fences[1] + 1} has no description; add one")
     # Claude Code takes a skill without a name, and the others would drop it.
-    lines = ["---", *([] if declared else [f"name: {name}"]), *lines[1:]]
+    fields = [line for line in lines[1 : fences[1]] if declared or not re.match(r"name[ \t]*:", line)]
+    lines = ["---", *([] if declared else [f"name: {name}"]), *fields, "---", *lines[fences[1] + 1 :]]
     clean = File(SKILL_FILE, "\n".join(lines).encode())
     return Skill(name, declared or name, description, [clean, *(file for file in files if file.path != SKILL_FILE)])
 
@@ -81,4 +88,6 @@ def make_skill(name: str, files: Sequence[File], where: str) -> Skill:
 def _value(frontmatter: str, key: str) -> str:
     """Not a YAML parser: the CLIs accept descriptions that one would refuse, such as with a colon inside."""
     found = re.search(rf"^{key}[ \t]*:[ \t]*(.*(?:\n(?:[ \t].*)?)*)", frontmatter + "\n", re.MULTILINE)
-    return " ".join(_BLOCK_MARK.sub("", found[1]).split()).strip("\"'") if found else ""
+    if not found or _NO_VALUE.fullmatch(found[1]):
+        return ""
+    return " ".join(_BLOCK_MARK.sub("", found[1]).split()).strip("\"' ")

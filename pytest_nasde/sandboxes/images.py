@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 from pytest_nasde.benchmark.documents import read_text
 from pytest_nasde.benchmark.files import write_folder
 from pytest_nasde.benchmark.fingerprints import image_key
+from pytest_nasde.benchmark.plugins import LEFTOVER
 from pytest_nasde.benchmark.task import without_generated_blocks
 from pytest_nasde.errors import Fault, InfrastructureError
 from pytest_nasde.host.cache import digest, machine_lock
@@ -116,16 +118,26 @@ def _build(tag: str, request: SandboxRequest) -> None:
                 source.write_to(context / "source")
             _build_from(_generated_dockerfile(request), context, tag, request)
         elif source is None:
-            _build_from(without_generated_blocks(read_text(task.dockerfile)), task.dockerfile.parent, tag, request)
+            own_context = _without_leftovers(task.dockerfile.parent, Path(scratch))
+            _build_from(without_generated_blocks(read_text(task.dockerfile)), own_context, tag, request)
         else:
-            written, own_context = f"{tag}-as-written", task.dockerfile.parent
-            if not source.is_remote:
+            written = f"{tag}-as-written"
+            if source.is_remote:
+                own_context = _without_leftovers(task.dockerfile.parent, Path(scratch))
+            else:
                 own_context = Path(scratch, "source")
                 source.write_to(own_context)
             # Such a Dockerfile clones for itself, and the layer cache would keep a commit that the branch has left.
             options = ["--no-cache"] if source.is_remote else []
             _build_from(without_generated_blocks(read_text(task.dockerfile)), own_context, written, request, *options)
             _build_from(_one_commit_dockerfile(written, request), context, tag, request)
+
+
+def _without_leftovers(context: Path, scratch: Path) -> Path:
+    """nasde-toolkit leaves a copy of the task's plugin here, which `COPY .` would bring to every arm."""
+    if not (context / LEFTOVER).exists():
+        return context
+    return shutil.copytree(context, scratch / "environment", symlinks=True, ignore=shutil.ignore_patterns(LEFTOVER))
 
 
 def _generated_dockerfile(request: SandboxRequest) -> str:
