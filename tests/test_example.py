@@ -29,6 +29,9 @@ def test_oracle_passes_and_nop_fails_every_task(at_root, sandbox):
     assert len(TASKS) >= 4
     assert result.outcomes == expected, result
     assert {trial.record.sandbox for trial in result.trials} == {sandbox}
+    for trial in result.trials:
+        assert trial.scores["house_rules"] in ({5} if trial.record.variant == "oracle" else {0, 1}), trial.record.checks
+    assert "house_rules" in result.output
 
 
 def test_the_demo_needs_neither_docker_nor_bubblewrap(at_root, tmp_path):

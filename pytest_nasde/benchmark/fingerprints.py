@@ -32,5 +32,11 @@ def task_fingerprint(task: Task, source: StartingTree | None, sandbox: str, run:
     settings = task.config.model_dump(exclude=about, exclude_defaults=True, mode="json")
     for key in ("source", "plugin"):
         settings.get("nasde", {}).pop(key, None)
+    if task.labels:
+        settings["labels"] = {
+            name: [label.model_dump(exclude_defaults=True) for label in labels] for name, labels in task.labels.items()
+        }
+    if task.precheck:
+        settings["precheck"] = files_digest([task.precheck])
     environment = (image_key(task, source, run), environment_key(task, run))
     return digest(task.instruction, files_digest(task.tests), settings, environment, sandbox)

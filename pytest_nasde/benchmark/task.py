@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+from pytest_nasde.benchmark.checks import Check, Label, check_points, read_checks, read_labels
 from pytest_nasde.benchmark.documents import check_file_names, parse_document, read_text, shown, validate
-from pytest_nasde.benchmark.files import File, read_folder
+from pytest_nasde.benchmark.files import File, read_file, read_folder
 from pytest_nasde.benchmark.project import Project
 from pytest_nasde.benchmark.rubric import Rubric, load_rubric
 from pytest_nasde.benchmark.task_file import TaskFile
@@ -30,6 +31,9 @@ class Task:
     instruction: str = field(repr=False)
     project: Project = field(repr=False)
     rubric: Rubric = field(default_factory=Rubric, repr=False)
+    checks: list[Check] = field(default_factory=list, repr=False)
+    labels: dict[str, list[Label]] = field(default_factory=dict, repr=False)
+    precheck: File | None = field(default=None, repr=False)
 
     @property
     def where(self) -> str:
@@ -48,6 +52,12 @@ class Task:
     @property
     def has_solution(self) -> bool:
         return (self.folder / "solution/solve.sh").is_file()
+
+    @property
+    def has_test_script(self) -> bool:
+        """Only required checks can stand in for it: a task with no judge at all must never pass."""
+        required = any(check.is_required for check in self.checks)
+        return not required or any(file.path == "test.sh" for file in self.tests)
 
     @property
     def dockerfile(self) -> Path | None:
@@ -100,7 +110,6 @@ class Task:
             "network_mode: a different network for one phase is": phase_modes - {environment.network},
             "environment/docker-compose.yaml: compose sidecars are": self._has_compose_file(),
             "trajectory.json: starting from an earlier trajectory is": (self.folder / "trajectory.json").exists(),
-            "nasde.check: checks are": config.nasde.check,
         }
         return [f"{self.where}: {feature} not supported yet" for feature, value in used.items() if value]
 
@@ -125,12 +134,23 @@ def load_task(folder: Path, project: Project, findings: Findings) -> Task:
         config = validate(
             parse_document(without_generated_blocks(read_text(path)), path), TaskFile, shown(path), findings
         )
+    checks: list[Check] = []
+    labels: dict[str, list[Label]] = {}
+    needs_script = not config.nasde.check
+    with own.gathering():
+        checks = read_checks(config.nasde.check, shown(path))
+        needs_script = not any(check.is_required for check in checks)
+        labels = read_labels(checks, folder)
     if not (config.steps or (folder / "steps").is_dir()):
         with own.gathering():
             instruction = _read_instruction(folder / "instruction.md")
-        if config.environment.os == "linux" and not config.nasde.check:
-            with own.gathering():
+        with own.gathering():
+            if config.environment.os == "linux" and (needs_script or (folder / "tests/test.sh").exists()):
                 _check_script(folder / "tests/test.sh")
+            else:
+                check_file_names(folder / "tests", ["test.sh"])
+    with own.gathering():
+        precheck = _read_precheck(folder)
     if (folder / "solution/solve.sh").exists():
         with own.gathering():
             _check_script(folder / "solution/solve.sh")
@@ -138,9 +158,10 @@ def load_task(folder: Path, project: Project, findings: Findings) -> Task:
         with own.gathering():
             check_file_names(folder / part, [name])
     with own.gathering():
-        rubric = load_rubric(folder, project, frozenset())
+        rubric = load_rubric(folder, project, frozenset(check.dimension for check in checks if check.dimension))
+        check_points(checks, rubric.maxima, shown(path))
     own.raise_problems()
-    return Task(folder.name, folder, config, instruction, project, rubric)
+    return Task(folder.name, folder, config, instruction, project, rubric, checks, labels, precheck)
 
 
 def without_generated_blocks(text: str) -> str:
@@ -157,9 +178,21 @@ def _read_instruction(path: Path) -> str:
     return instruction
 
 
+def _read_precheck(folder: Path) -> File | None:
+    path = folder / "precheck.sh"
+    check_file_names(folder, [path.name])
+    if not path.is_file():
+        return None
+    read_text(path)
+    return read_file(path, path.name)
+
+
 def _check_script(path: Path) -> None:
     if not path.is_file():
-        raise ConfigError(f"{shown(path)}: is missing; it must write 1 or 0 to $NASDE_LOGS/verifier/reward.txt")
+        raise ConfigError(
+            f"{shown(path)}: is missing; it must write 1 or 0 to $NASDE_LOGS/verifier/reward.txt, "
+            "unless the task has a required [[nasde.check]]"
+        )
     with path.open("rb") as script:
         if b"\0" in script.read(8):
             raise ConfigError(f"{shown(path)}: looks like UTF-16; save the file as UTF-8")

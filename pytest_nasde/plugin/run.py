@@ -25,6 +25,7 @@ from pytest_nasde.results.store import Job, Trial
 from pytest_nasde.reviewers.base import Reviewer
 from pytest_nasde.sandboxes.base import SandboxFactory
 from pytest_nasde.sandboxes.choice import choose_sandbox
+from pytest_nasde.trial.checks.llm import questions_for
 from pytest_nasde.trial.pipeline import run_trial
 from pytest_nasde.trial.reviewing import Reviewing, repetitions_for
 from pytest_nasde.trial.spec import TrialSpec
@@ -76,7 +77,13 @@ class Run:
         )
 
     def needs_reviewer(self, task: Task, variant: Variant) -> bool:
-        return bool(self.repetitions(task, variant))
+        questions = questions_for(task, with_optional=self.asks_optional_checks(variant))
+        return bool(questions or self.repetitions(task, variant))
+
+    def asks_optional_checks(self, variant: Variant) -> bool:
+        option = self.config.option
+        is_wanted = bool(option.nasde_eval_repetitions) or variant.config.agent not in {"oracle", "nop"}
+        return is_wanted and not option.nasde_without_eval
 
     def is_source(self, path: Path) -> bool:
         """A starting tree's own tests belong in the sandbox, and may not even import here."""
@@ -96,7 +103,19 @@ class Run:
         variant = replace(variant, name=variant.name + cases.arm_suffix(item))
         reviewing = Reviewing(task, reviewer, self.repetitions(task, variant), self.state) if reviewer else None
         with self.plain_errors():
-            trial = run_trial(TrialSpec(task, variant, case.attempt, agent, sandboxes, self.state, folder, reviewing))
+            trial = run_trial(
+                TrialSpec(
+                    task,
+                    variant,
+                    case.attempt,
+                    agent,
+                    sandboxes,
+                    self.state,
+                    folder,
+                    reviewing,
+                    self.asks_optional_checks(variant),
+                )
+            )
         added = self.properties(trial, item.nodeid)
         item.user_properties += [entry for entry in added if entry not in item.user_properties]
         if trial.outcome == "error":

@@ -1,8 +1,9 @@
 """A trial's properties, and the text of its failure."""
 
 from pytest_nasde.benchmark.documents import shown
-from pytest_nasde.host.text import one_line, printable
+from pytest_nasde.host.text import counted, one_line, printable, some
 from pytest_nasde.reports.scores import points
+from pytest_nasde.results.records import TrialRecord
 from pytest_nasde.results.store import Trial
 
 _FILES_SHOWN = 20
@@ -35,16 +36,25 @@ def properties(trial: Trial, *, with_figures: bool) -> list[tuple[str, object]]:
     ]
 
 
+def _shortfall(record: TrialRecord) -> str:
+    return f"reward {record.reward:g}, and {record.pass_threshold:g} is needed"
+
+
 def explanation(trial: Trial) -> str:
     """Why a trial did not pass. The first line stands alone in short summaries."""
     record, marks = trial.record, trial.record.mark_texts()
+    failed = [check for check in record.checks if check.required and not check.passed and check.fraction is not None]
     if record.error:
         lines = [f"{record.error.kind} error: {record.error.message}"]
-    elif record.reward is None:
+    elif failed:
+        lines = [f"{counted(len(failed), 'required check')} failed: {one_line(some([c.name for c in failed]))}"]
+        if record.rewards and record.reward is not None and record.reward < record.pass_threshold:
+            lines.append(_shortfall(record))
+    elif record.reward is None or "tampered" in record.marks:
         lines = ["; ".join(marks)]
         marks = []
     else:
-        lines = [f"reward {record.reward:g}, and {record.pass_threshold:g} is needed"]
+        lines = [_shortfall(record)]
     lines += [f"Note: {text}" for text in marks]
     if record.agent.exit_code:
         lines.append(f"Note: the agent exited {record.agent.exit_code}; its output is under agent/")
@@ -52,6 +62,8 @@ def explanation(trial: Trial) -> str:
         lines.append(f"Note: this was try {len(record.discarded_tries) + 1}")
     if scores := trial.assessment.dimensions:
         lines.append("Scores: " + ", ".join(f"{name} {points(score)}" for name, score in scores.items()))
+    for check in failed:
+        lines += ["", f"Failed check: {one_line(check.name)}", *(f"    {line}" for line in check.detail.splitlines())]
     if record.verifier.exit_code is not None or record.verifier.output_end:
         ending = "was stopped" if record.verifier.exit_code is None else f"exited {record.verifier.exit_code}"
         output = [f"    {line}" for line in record.verifier.output_end.splitlines()]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from pytest_nasde.agents.base import AgentRun, Plan, Session
+from pytest_nasde.agents.scripts import MAX_REPLY_BYTES, Oracle
 from pytest_nasde.benchmark.sources import StartingTree
 from pytest_nasde.benchmark.task_file import Healthcheck
 from pytest_nasde.errors import Fault, InfrastructureError
@@ -16,15 +17,16 @@ from pytest_nasde.results.records import ModelCall, TrialRecord
 from pytest_nasde.results.store import PATCH, TRAJECTORY, Job
 from pytest_nasde.sandboxes.base import Sandbox, SandboxRequest
 from pytest_nasde.trial import suspicion
+from pytest_nasde.trial.judging import Judging, time_limit_sec
 from pytest_nasde.trial.logs import Log
+from pytest_nasde.trial.memory import blame_memory
 from pytest_nasde.trial.patch import apply_patch, write_patch
 from pytest_nasde.trial.redaction import Redactor
-from pytest_nasde.trial.reward import deciding_reward
 from pytest_nasde.trial.snapshot import Snapshot, snapshot_of
 from pytest_nasde.trial.spec import TrialSpec
 from pytest_nasde.trial.staging import Staged, files_to_hide, stage, unstage
 from pytest_nasde.trial.treatment import missing_treatment, treatment_of
-from pytest_nasde.trial.verifier import copy_logs, restore_protected, verify
+from pytest_nasde.trial.verifier import copy_logs, restore_protected
 
 _LIFETIME_MARGIN_SEC = 1800
 
@@ -47,7 +49,7 @@ class Try:
 
     def run(self) -> None:
         config = self.task.config
-        lifetime = self.spec.timeout_sec + config.verifier.timeout_sec + config.environment.build_timeout_sec
+        lifetime = self.spec.timeout_sec + time_limit_sec(self.task) + config.environment.build_timeout_sec
         request = SandboxRequest(
             self.task,
             self.source,
@@ -62,7 +64,7 @@ class Try:
         try:
             self._run_in(sandbox)
         except InfrastructureError:
-            self._blame_memory(sandbox)
+            blame_memory(sandbox, self.task)
             raise
         finally:
             # The run's last sweep gets another go at it, and a verdict must not be lost to tidying up.
@@ -80,15 +82,15 @@ class Try:
             staged = stage(sandbox, self.plan, hidden, self.task.config.agent.user)
             self.record.hidden_files, self.record.starting_tree = hidden, start.tree
         with self._phase("agent", "the agent is working"):
-            self._run_agent(sandbox, staged, start)
+            work = self._run_agent(sandbox, staged, start)
         self.agent_has_finished = True
         with self._phase("changes", "collecting the changes"):
             unstage(sandbox, staged)
             self._capture(sandbox, start)
         with self._phase("verifier", "running the tests"):
-            self._verify(sandbox)
+            Judging(sandbox, self.task, start, work, self.record, self.spec.folder, self.redactor).run()
 
-    def _run_agent(self, sandbox: Sandbox, staged: Staged, start: Snapshot) -> None:
+    def _run_agent(self, sandbox: Sandbox, staged: Staged, start: Snapshot) -> AgentRun:
         record, folder = self.record, self.spec.folder
         with (
             Log(folder / "agent/stdout.txt", self.redactor) as out,
@@ -110,6 +112,9 @@ class Try:
                 apply_patch=lambda patch: apply_patch(sandbox, start, patch, self.task.config.agent.user),
             )
             run = self.spec.agent.run(session) or AgentRun()
+        if isinstance(self.spec.agent, Oracle) and (printed := folder / "agent/stdout.txt").exists():
+            # So that a reference solution can satisfy checks on the reply.
+            run.reply = printed.read_bytes()[-MAX_REPLY_BYTES:].decode(errors="replace")
         self._spend(run.trajectory.calls, final=True)
         record.agent.version = run.version or record.agent.version
         record.agent.reply, record.replay_of = run.reply, run.replayed
@@ -131,6 +136,7 @@ class Try:
             with suppress(InfrastructureError):
                 copy_logs(sandbox, sandbox.changes(sandbox.layout.logs).written, folder, self.redactor)
             raise InfrastructureError(fault.kind, f"{fault}\n{err.end}".strip())
+        return run
 
     def _spend(self, calls: Sequence[ModelCall], *, final: bool = False) -> None:
         for call in calls if final else calls[-1:]:
@@ -154,32 +160,6 @@ class Try:
         ):
             if paths:
                 record.marks[mark] = some(paths)
-
-    def _verify(self, sandbox: Sandbox) -> None:
-        record = self.record
-        watch = "processes_left_running" in record.marks
-        verdict = verify(sandbox, self.task, self.spec.folder, self.redactor, watch=watch)
-        record.verifier, record.rewards = verdict.tests, verdict.rewards
-        record.reward = deciding_reward(verdict.rewards) if verdict.rewards else None
-        record.marks |= verdict.marks
-        if verdict.fault:
-            raise verdict.fault
-        if not verdict.passed and "tampered" not in verdict.marks:
-            self._blame_memory(sandbox)
-        record.outcome = "passed" if verdict.passed else "failed"
-
-    def _blame_memory(self, sandbox: Sandbox) -> None:
-        kills = 0
-        with suppress(InfrastructureError):
-            kills = sandbox.memory_kills()
-        if kills:
-            limit = self.task.config.environment.memory_limit_mb
-            remedy = (
-                f"raise environment.memory_mb above {limit}" if limit else "no memory_mb is set, so use fewer workers"
-            )
-            raise InfrastructureError(
-                Fault.MEMORY, f"the kernel killed a process for lack of memory; {remedy}"
-            ) from None
 
     @contextmanager
     def _phase(self, name: str, activity: str) -> Iterator[None]:

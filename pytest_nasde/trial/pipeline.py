@@ -17,9 +17,11 @@ from pytest_nasde.benchmark.variant import Variant
 from pytest_nasde.errors import Fault, Findings, InfrastructureError
 from pytest_nasde.host.cache import digest
 from pytest_nasde.results.pricing import total_cost
-from pytest_nasde.results.records import AgentRecord, Fingerprints, ModelCall, Tokens, TrialRecord
+from pytest_nasde.results.records import AgentRecord, Failure, Fingerprints, ModelCall, Tokens, TrialRecord
 from pytest_nasde.results.store import RESULT, Trial
 from pytest_nasde.trial.attempt import Try
+from pytest_nasde.trial.checks import llm
+from pytest_nasde.trial.checks.results import Observation, apply_results, result_of
 from pytest_nasde.trial.failures import failure_of
 from pytest_nasde.trial.redaction import Redactor
 from pytest_nasde.trial.spec import TrialSpec, agent_name, check_pairing, check_task, configuration_fingerprint
@@ -70,6 +72,7 @@ class _Pipeline:
         self.discarded_calls: list[ModelCall] = []
         self.review_calls: list[ModelCall] = []
         self.status = Status(spec.run, spec.folder)
+        self.questions = llm.questions_for(spec.task, with_optional=bool(spec.reviewing and spec.asks_optional_checks))
 
     def run(self) -> Trial:
         began = time.monotonic()
@@ -81,11 +84,38 @@ class _Pipeline:
         add_up_usage(self.record, self.discarded_calls + self.record.calls)
         self.record.duration_sec = round(time.monotonic() - began, 3)
         trial = Trial(self.spec.folder, self._redacted())
-        trial.save()
         try:
+            if self.questions and trial.outcome != "error":
+                self._ask_questions(trial)
+            trial.save()
             return self._reviewed(trial)
         finally:
             self.status.finish([*trial.record.calls, *trial.record.check_calls, *self.review_calls])
+
+    def _ask_questions(self, trial: Trial) -> None:
+        record, reviewing, earlier = trial.record, self.spec.reviewing, list[ModelCall]()
+        assert reviewing
+        # Stored first, so that an interruption cannot lose the agent's work or leave a pass that nobody confirmed.
+        unconfirmed = {"outcome": "error", "error": Failure(kind=Fault.REVIEW, message="llm checks did not finish")}
+        decides = any(check.is_required for check in self.questions.values())
+        Trial(trial.folder, record.model_copy(update=unconfirmed if decides else {})).save()
+
+        def report(calls: Sequence[ModelCall]) -> None:
+            record.check_calls = [*earlier, *calls]
+            self.status.update("being checked by the reviewer", [*record.calls, *record.check_calls])
+
+        for index, check in self.questions.items():
+            earlier = list(record.check_calls)
+            try:
+                seen = llm.ask(check, trial, reviewing, report)
+            except Exception as error:
+                seen = Observation.missing(failure_of(error, self.redactor).message)
+            record.checks[index] = result_of(check, seen, self.redactor)
+        results = [record.checks[index] for index in self.questions]
+        try:
+            apply_results(record, results, Fault.REVIEW, has_tests=self.spec.task.has_test_script)
+        except InfrastructureError as error:
+            record.outcome, record.error = "error", failure_of(error, self.redactor)
 
     def _reviewed(self, trial: Trial) -> Trial:
         def report(calls: Sequence[ModelCall]) -> None:
@@ -104,9 +134,12 @@ class _Pipeline:
         findings.raise_problems()
         plan = spec.agent.plan(spec.task, spec.variant)
         from_task = (spec.task.variables(table).from_host for table in ("environment", "verifier"))
-        self.redactor = Redactor(plan.secrets.union(*from_task))
-        if spec.reviewing and spec.reviewing.repetitions:
-            _ = spec.reviewing.setup
+        secrets = plan.secrets.union(*from_task)
+        self.redactor = Redactor(secrets)
+        if spec.reviewing and (spec.reviewing.repetitions or self.questions):
+            self.redactor = Redactor(secrets | spec.reviewing.setup.secrets)
+        elif self.questions:
+            findings.problems.append(f"{spec.task.where}: a required llm check needs a reviewer, and there is none")
         findings.problems += check_pairing(spec.task, spec.variant, plan)
         findings.problems += spec.sandboxes.problems(spec.task, trusted=plan.trusted, plugins=plan.equipment.plugins)
         findings.raise_problems()

@@ -24,6 +24,8 @@ class TrialSpec:
     run: RunState
     folder: Path
     reviewing: Reviewing | None = None
+    asks_optional_checks: bool = True
+    """Whether `llm` checks that are not required go to the reviewer."""
 
     @property
     def timeout_sec(self) -> float:

@@ -50,15 +50,22 @@ def restore_protected(sandbox: Sandbox, task: Task, start: Snapshot, changes: Ch
     return doomed
 
 
-def verify(sandbox: Sandbox, task: Task, folder: Path, redactor: Redactor, *, watch: bool) -> Verdict:
-    """`watch` is for an agent that left processes running. They may be servers that the tests need, so they stay."""
-    layout, settings, verdict = sandbox.layout, task.config.verifier, Verdict()
-    owner = settings.user or layout.user
-    tests = quote(layout.tests)
+def upload_tests(sandbox: Sandbox, task: Task, *, watch: bool) -> list[str]:
+    """Gives the sandbox fresh tests and no reward. Returns what the agent's processes then wrote to, if watched.
+
+    `watch` is for an agent that left processes running. They may be servers that the tests need, so they stay.
+    """
+    layout, user = sandbox.layout, task.config.verifier.user
+    owner, tests = user or layout.user, quote(layout.tests)
     chown = "" if owner in {ROOT, "root"} else f" && chown {quote(owner)} {tests}"
     _empty_rewards(sandbox, f"{_remove(tests)}; mkdir -p {tests}{chown}")
-    sandbox.upload((file.under(layout.tests) for file in task.tests), user=settings.user)
-    if watch and (written := _written_meanwhile(sandbox, task)):
+    sandbox.upload((file.under(layout.tests) for file in task.tests), user=user)
+    return _written_meanwhile(sandbox, task) if watch else []
+
+
+def verify(sandbox: Sandbox, task: Task, folder: Path, redactor: Redactor, *, watch: bool) -> Verdict:
+    layout, settings, verdict = sandbox.layout, task.config.verifier, Verdict()
+    if written := upload_tests(sandbox, task, watch=watch):
         return Verdict(marks={"tampered": redactor.text(", ".join(written[:5]))})
 
     with Log(folder / "verifier/test-stdout.txt", redactor) as log:

@@ -1,0 +1,1 @@
+"""Runs a task's `[[nasde.check]]` tables and its precheck.sh."""
