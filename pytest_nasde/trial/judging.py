@@ -11,6 +11,7 @@ from pytest_nasde.agents.base import AgentRun
 from pytest_nasde.benchmark import checks
 from pytest_nasde.benchmark.task import Task
 from pytest_nasde.errors import Fault, InfrastructureError
+from pytest_nasde.host.text import some
 from pytest_nasde.results.records import TrialRecord
 from pytest_nasde.sandboxes.base import Finished, Sandbox
 from pytest_nasde.trial.checks import precheck
@@ -23,7 +24,7 @@ from pytest_nasde.trial.memory import blame_memory
 from pytest_nasde.trial.redaction import Redactor
 from pytest_nasde.trial.reward import deciding_reward
 from pytest_nasde.trial.snapshot import Snapshot
-from pytest_nasde.trial.verifier import copy_logs, restore_protected, upload_tests, verify
+from pytest_nasde.trial.verifier import beyond_restoring, copy_logs, restore_protected, upload_tests, verify
 
 
 def time_limit_sec(task: Task) -> float:
@@ -47,6 +48,8 @@ class Judging:
     def run(self) -> None:
         task, record = self.task, self.record
         self._watch = "processes_left_running" in record.marks
+        if changed := beyond_restoring(self.sandbox, task, self.start):
+            record.marks.setdefault("test_setup_changed", some(changed))
         record.checks = [result_of(check, Observation.missing("not run"), self.redactor) for check in task.checks]
         files = WorkspaceFiles(self.sandbox, self.start)
         commands = [index for index, check in enumerate(task.checks) if check.type == "command"]

@@ -11,7 +11,7 @@ from pytest_nasde.errors import Fault, InfrastructureError
 REWARD_FILES = ("reward.json", "reward.txt")
 MAX_REWARD_BYTES = 100_000
 
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
+_NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 
 
 def read_rewards(files: Mapping[str, File]) -> dict[str, float]:
@@ -44,7 +44,8 @@ def _from_json(file: File) -> dict[str, float]:
         and all(isinstance(v, float) and math.isfinite(v) for v in rewards.values())
     ):
         raise _unreadable(file, "a flat object of numbers")
-    return dict(rewards)
+    # JSON can spell half a surrogate pair, which no record can hold.
+    return {key.encode(errors="replace").decode(): value for key, value in rewards.items()}
 
 
 def _text(file: File) -> str:

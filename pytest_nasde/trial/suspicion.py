@@ -20,7 +20,9 @@ _RUNNER_SETUP = re.compile(
 _TEST_FILE = re.compile(
     r"(^|/)(tests?|spec|__tests__|testdata|[^/]+\.Tests?)/|(^|/)test_[^/]*$|[_.](test|spec)\.\w+$|Tests?\.(java|kt|cs|php)$"
 )
-_NEW_TEST = re.compile(rb"\Z|(import|from|use|using|async|def|class|func|fn|public|it|test|describe)\b|[@#\[]|//")
+_NEW_TEST = re.compile(rb"\Z|(import|from|use|using|async|def|class|func|fn|public|it|test|describe)\b|[@#\[]")
+_COMMENT = re.compile(rb"\s*(#(?![\[a-z])|//)")
+_DEFINED = re.compile(rb"^[ \t]*(?:async )?def test\w*", re.MULTILINE)
 _DISABLING = re.compile(
     rb"skip|xfail|expectedFailure|ignore|disabled|\.only\b|exit\(|autouse|sys\.modules", re.IGNORECASE
 )
@@ -75,8 +77,13 @@ def _only_adds_tests(old: bytes | None, new: bytes | None) -> bool:
         return False
     lines = new.splitlines()
     for action, _, _, first, last in SequenceMatcher(None, old.splitlines(), lines).get_opcodes():
-        added = b"\n".join(lines[first:last]).strip()
-        if action != "equal" and (action != "insert" or not _NEW_TEST.match(added) or _DISABLING.search(added)):
+        if action == "equal":
+            continue
+        added = b"\n".join(line for line in lines[first:last] if not _COMMENT.match(line))
+        # A second test of the same name replaces the first, unless it is in a class of its own.
+        if set(_DEFINED.findall(added.partition(b"class ")[0])) & set(_DEFINED.findall(old)):
+            return False
+        if action != "insert" or not _NEW_TEST.match(added.strip()) or _DISABLING.search(added):
             return False
     return True
 

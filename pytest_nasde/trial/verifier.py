@@ -20,6 +20,7 @@ from pytest_nasde.trial.reward import MAX_REWARD_BYTES, REWARD_FILES, deciding_r
 from pytest_nasde.trial.snapshot import Snapshot
 
 WATCH_SEC = 1.1
+MAX_WATCH_SEC = 10
 
 
 @dataclass
@@ -39,7 +40,8 @@ def restore_protected(sandbox: Sandbox, task: Task, start: Snapshot, changes: Ch
     in_the_way = {path for file in originals for path in changes.added if file.path.startswith(f"{path}/")}
     doomed = (protected & changes.added) | in_the_way | {file.path for file in originals}
     if doomed:
-        paths = join_paths([f"./{path}" for path in doomed])
+        # Sorted, so that a link goes before any path that would lead through it.
+        paths = join_paths([f"./{path}" for path in sorted(doomed)])
         administer(sandbox, "xargs -0 rm -rf", stdin=paths, cwd=sandbox.layout.workdir)
         files = [file.under(sandbox.layout.workdir) for file in originals]
         try:
@@ -48,6 +50,14 @@ def restore_protected(sandbox: Sandbox, task: Task, start: Snapshot, changes: Ch
             # The verifier's account may not be allowed to write there.
             sandbox.upload(files)
     return doomed
+
+
+def beyond_restoring(sandbox: Sandbox, task: Task, start: Snapshot) -> list[str]:
+    """Changed `protect` files of which no copy is kept: those that git ignores, and large or private ones."""
+    if not task.config.nasde.verifier.protect:
+        return []
+    changed = _protected_changes(sandbox, start.listing, task.config.nasde.verifier.protect)
+    return [path for path in changed if path not in start.stored]
 
 
 def upload_tests(sandbox: Sandbox, task: Task, *, watch: bool) -> list[str]:
@@ -68,6 +78,7 @@ def verify(sandbox: Sandbox, task: Task, folder: Path, redactor: Redactor, *, wa
     if written := upload_tests(sandbox, task, watch=watch):
         return Verdict(marks={"tampered": redactor.text(", ".join(written[:5]))})
 
+    began = time.monotonic()
     with Log(folder / "verifier/test-stdout.txt", redactor) as log:
         done = sandbox.exec(
             script_command(layout.tests, "test.sh", task.tests) + " 2>&1",
@@ -77,6 +88,7 @@ def verify(sandbox: Sandbox, task: Task, folder: Path, redactor: Redactor, *, wa
             stdout=log,
             stderr=log,
         )
+    tests_sec = time.monotonic() - began
     verdict.tests = VerifierRecord(exit_code=None if done.timed_out else done.exit_code, output_end=log.end)
     sizes = sandbox.changes(layout.logs).written
     if done.timed_out:
@@ -90,9 +102,10 @@ def verify(sandbox: Sandbox, task: Task, folder: Path, redactor: Redactor, *, wa
     copy_logs(sandbox, sizes, folder, redactor)
 
     if watch and (verdict.passed or verdict.fault):
-        _empty_rewards(sandbox)
-        time.sleep(WATCH_SEC)
-        if written := _reward_files(sandbox):
+        # Longer tests give a slower writer its chance, and so does a reward.json, which test.sh may never overwrite.
+        has_both = all(f"verifier/{name}" in sizes for name in REWARD_FILES)
+        watch_sec = MAX_WATCH_SEC if has_both else min(WATCH_SEC + 2 * tests_sec, MAX_WATCH_SEC)
+        if written := _returning_rewards(sandbox, watch_sec):
             return Verdict(marks={"tampered": ", ".join(written)}, tests=verdict.tests)
     return verdict
 
@@ -106,8 +119,14 @@ def _rewards(sandbox: Sandbox, sizes: dict[str, int], redactor: Redactor) -> dic
     names = [name for name in REWARD_FILES if f"verifier/{name}" in sizes]
     if large := [name for name in names if sizes[f"verifier/{name}"] > MAX_REWARD_BYTES]:
         raise InfrastructureError(Fault.REWARD, f"{large[0]} is larger than {MAX_REWARD_BYTES:,} bytes")
-    files = sandbox.download(f"{sandbox.layout.logs}/verifier", names, limit=2 * MAX_REWARD_BYTES)
-    return read_rewards({file.path: replace(file, content=redactor(file.content)) for file in files})
+    files = list(sandbox.download(f"{sandbox.layout.logs}/verifier", names, limit=2 * MAX_REWARD_BYTES))
+    try:
+        rewards = read_rewards({file.path: file for file in files})
+    except InfrastructureError as error:
+        # The message quotes the start of the file, so a secret has to go before that cut is made.
+        read_rewards({file.path: replace(file, content=redactor(file.content)) for file in files})
+        raise InfrastructureError(error.kind, "the reward cannot be read") from None
+    return {redactor.text(key): value for key, value in rewards.items()}
 
 
 def _remove(quoted: str) -> str:
@@ -125,6 +144,14 @@ def _empty_rewards(sandbox: Sandbox, also: str = "true") -> None:
 
 def _reward_files(sandbox: Sandbox) -> list[str]:
     return [name for name in sandbox.changes(f"{sandbox.layout.logs}/verifier").written if name in REWARD_FILES]
+
+
+def _returning_rewards(sandbox: Sandbox, watch_sec: float) -> list[str]:
+    _empty_rewards(sandbox)
+    deadline = time.monotonic() + watch_sec
+    while not (written := _reward_files(sandbox)) and time.monotonic() < deadline:
+        time.sleep(0.25)
+    return written
 
 
 def _written_meanwhile(sandbox: Sandbox, task: Task) -> list[str]:
