@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint agents
+.PHONY: demo test lint agents soak
 
 demo: .venv/.installed
 	$(BIN)/pytest example_benchmark --nasde-variant=oracle --junitxml=junit.xml
@@ -11,6 +11,10 @@ demo: .venv/.installed
 
 test: agents
 	$(BIN)/pytest tests -n 3
+
+# Takes minutes and needs Docker, so CI leaves it out.
+soak: .venv/.installed-dev
+	$(BIN)/python -m tests.soak
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

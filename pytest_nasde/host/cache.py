@@ -5,8 +5,9 @@ import json
 import os
 import secrets
 import shutil
-import stat
+import subprocess
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock
@@ -57,11 +58,9 @@ def write_atomically(path: Path, content: str | bytes) -> None:
 
 
 def remove_tree(folder: Path) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
-    if folder.exists():
-        # Package caches, such as Go's, make their folders read-only.
-        for parent, names, _ in os.walk(folder):
-            for child in (Path(parent, name) for name in names):
-                if not child.is_symlink():
-                    child.chmod(stat.S_IRWXU)
+    with suppress(RecursionError):
         shutil.rmtree(folder, ignore_errors=True)
+    if folder.exists() and not folder.is_symlink():
+        # Package caches, such as Go's, make their folders read-only, and a runaway copy nests deeper than Python goes.
+        for command in (["chmod", "-R", "u+rwx"], ["rm", "-rf"]):
+            subprocess.run([*command, folder.absolute()], capture_output=True, check=False)

@@ -2,7 +2,8 @@
 
 import json
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, TypeVar, cast
@@ -41,16 +42,13 @@ class RunState:
         return self.folder.name
 
     def is_live(self) -> bool:
-        try:
-            with FileLock(self.folder / "live", timeout=0):
-                return False
-        except Timeout:
-            return True
+        return _is_held(self.folder)
 
     def end(self) -> None:
         remove_tree(self.folder)
         if lock := _held.pop(self.id, None):
             lock.release()
+        _remove_abandoned_scratch()
 
     def lock(self, key: str) -> FileLock:
         return FileLock(self.folder / f"{digest(key)}.lock")
@@ -86,3 +84,33 @@ class RunState:
 
     def _file(self, key: str) -> Path:
         return self.folder / f"{key.partition(' ')[0]}-{digest(key)}.json"
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A temporary folder. If this process is killed, the next run to end removes it."""
+    with machine_lock("scratch"):
+        folder = cache_dir("scratch", secrets.token_hex(8))
+        lock = FileLock(folder / "live")
+        lock.acquire()
+    try:
+        yield folder
+    finally:
+        with machine_lock("scratch"):
+            remove_tree(folder)
+            lock.release()
+
+
+def _remove_abandoned_scratch() -> None:
+    with machine_lock("scratch"):
+        for folder in cache_dir("scratch").iterdir():
+            if folder.is_dir() and not _is_held(folder):
+                remove_tree(folder)
+
+
+def _is_held(folder: Path) -> bool:
+    try:
+        with FileLock(folder / "live", timeout=0):
+            return False
+    except Timeout:
+        return True

@@ -7,6 +7,7 @@ other workers idle. So the last test of each trial is sent twice, and the worker
 import os
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import pytest
@@ -45,9 +46,11 @@ class TrialScheduling(LoadScheduling):  # type: ignore[misc]
         if self._units is None:
             super().check_schedule(node, duration)
         elif self._units and not (node.shutting_down or self.node2pending[node]) and node in self.node2collection:
-            unit = self._units.popleft()
-            self.node2pending[node].extend(unit)
-            node.send_runtest_some([*unit, unit[-1]])
+            unit = self._units[0]
+            # A worker may have died without xdist having heard yet. The trial then waits for another.
+            with suppress(OSError):
+                node.send_runtest_some([*unit, unit[-1]])
+                self.node2pending[node].extend(self._units.popleft())
 
     def mark_test_complete(self, node: WorkerController, item_index: int, duration: float = 0) -> None:
         if self._units is None or item_index in self.node2pending[node]:

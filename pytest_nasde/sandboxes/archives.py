@@ -30,10 +30,13 @@ def unpack(stream: IO[bytes], wanted: Collection[str], limit: int) -> Iterator[F
     """The `wanted` files and links of one or more joined archives, as far as they can be read."""
     remaining = set(wanted)
     with (
-        suppress(tarfile.TarError, KeyError, RecursionError),
+        suppress(tarfile.TarError, KeyError, RecursionError, ValueError, OverflowError, MemoryError),
         tarfile.open(None, "r:", stream, ignore_zeros=True) as archive,
     ):
         for entry in archive:
+            if entry.size < 0:
+                # It would send the reader back to an earlier header, for ever.
+                return
             path = entry.name.removeprefix("./")
             if path not in remaining:
                 continue

@@ -1,5 +1,6 @@
 """A trial's log files: redacted as they are written, and of bounded size."""
 
+import errno
 import os
 from pathlib import Path
 from shlex import quote
@@ -12,6 +13,7 @@ from pytest_nasde.trial.redaction import Redactor
 KEPT_AT_EACH_END = 5_000_000
 MAX_COPIED_BYTES = 100_000_000
 MAX_COPIED_FILES = 2000
+MAX_COPIED_DEPTH = 100
 
 
 class Log:
@@ -80,11 +82,16 @@ def copy_out(sandbox: Sandbox, root: str, sizes: dict[str, int], into: Path, red
 
 
 def _free_path(folder: Path, path: str, redactor: Redactor) -> Path | None:
+    if path.count("/") > MAX_COPIED_DEPTH:
+        return None
     target = folder / redactor.text(path)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        return None if target.exists() else target
-    except (FileExistsError, NotADirectoryError):
+        target.touch(exist_ok=False)
+        return target
+    except OSError as error:
+        if error.errno not in {errno.EEXIST, errno.ENOTDIR, errno.ENAMETOOLONG}:
+            raise
         return None
 
 

@@ -5,6 +5,7 @@ import random
 import time
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from pathlib import Path
 
 from pydantic_core import to_jsonable_python
 
@@ -27,13 +28,16 @@ from pytest_nasde.trial.redaction import Redactor
 from pytest_nasde.trial.spec import TrialSpec, agent_name, check_pairing, check_task, configuration_fingerprint
 from pytest_nasde.trial.status import Status
 
+# Trials that the disk had no room for. A trial's other tests run in the same process, and must not pay for it again.
+_unstored: dict[Path, Trial] = {}
+
 
 def run_trial(spec: TrialSpec) -> Trial:
     """The stored trial. Whoever asks first runs it; any other test or worker gets the same one."""
     with spec.run.lock(f"trial {spec.folder}"):
         if (spec.folder / RESULT).exists():
             return Trial.load(spec.folder)
-        return _Pipeline(spec).run()
+        return _unstored.get(spec.folder) or _Pipeline(spec).run()
 
 
 def new_record(task: Task, variant: Variant, attempt: int) -> TrialRecord:
@@ -85,12 +89,22 @@ class _Pipeline:
         self.record.duration_sec = round(time.monotonic() - began, 3)
         trial = Trial(self.spec.folder, self._redacted())
         try:
+            return self._reviewed(trial) if self._store(trial) else trial
+        finally:
+            self.status.finish([*trial.record.calls, *trial.record.check_calls, *self.review_calls])
+
+    def _store(self, trial: Trial) -> bool:
+        try:
             if self.questions and trial.outcome != "error":
                 self._ask_questions(trial)
             trial.save()
-            return self._reviewed(trial)
-        finally:
-            self.status.finish([*trial.record.calls, *trial.record.check_calls, *self.review_calls])
+        except OSError as error:
+            failure = failure_of(error, self.redactor)
+            message = f"{failure.message}\nthe trial's record could not be stored in {trial.folder}"
+            trial.record.outcome, trial.record.error = "error", Failure(kind=failure.kind, message=message)
+            _unstored[trial.folder] = trial
+            return False
+        return True
 
     def _ask_questions(self, trial: Trial) -> None:
         record, reviewing, earlier = trial.record, self.spec.reviewing, list[ModelCall]()

@@ -18,6 +18,7 @@ from pytest_nasde.errors import Fault, InfrastructureError
 from pytest_nasde.host.cache import cached_folder, digest
 from pytest_nasde.host.ignores import ignored
 from pytest_nasde.host.programs import NEUTRAL_GIT, git, git_line, init_repository, join_paths, split_paths
+from pytest_nasde.host.run_state import scratch_folder
 from pytest_nasde.sandboxes.base import ROOT, Sandbox
 from pytest_nasde.sandboxes.listing import Listing
 
@@ -107,8 +108,8 @@ def read_files(env: Mapping[str, str], tree: str, paths: Collection[str]) -> lis
 @contextmanager
 def scratch_objects(repository: Path) -> Iterator[dict[str, str]]:
     """Variables with which git reads the repository, but writes objects and its index to a temporary folder."""
-    with tempfile.TemporaryDirectory(prefix="nasde-") as scratch:
-        objects = {"GIT_OBJECT_DIRECTORY": scratch, "GIT_ALTERNATE_OBJECT_DIRECTORIES": "objects"}
+    with scratch_folder() as scratch:
+        objects = {"GIT_OBJECT_DIRECTORY": str(scratch), "GIT_ALTERNATE_OBJECT_DIRECTORIES": "objects"}
         yield {**NEUTRAL_GIT, **objects, "GIT_DIR": str(repository), "GIT_INDEX_FILE": f"{scratch}/index"}
 
 
