@@ -44,8 +44,7 @@ def _from_json(file: File) -> dict[str, float]:
         and all(isinstance(v, float) and math.isfinite(v) for v in rewards.values())
     ):
         raise _unreadable(file, "a flat object of numbers")
-    # JSON can spell half a surrogate pair, which no record can hold.
-    return {key.encode(errors="replace").decode(): value for key, value in rewards.items()}
+    return dict(rewards)
 
 
 def _text(file: File) -> str:

@@ -100,11 +100,11 @@ PLAYS = {
     "tests-leave-a-server": Play("true", "passed", test=f"sleep 600 & echo 1 > {REWARD}"),
     "reward-bom-crlf": rewarding(r"\357\273\2771.0\r\n", "passed", reward=1),
     "reward-half": rewarding("0.5", "failed", reward=0.5),
-    "reward-empty": rewarding("", "error", says=("''", "3", "last words")),
+    "reward-empty": rewarding("", "error", says=("''", "exited 3", "last words")),
     "reward-nan": rewarding("nan", "error", says=("'nan'", "last words")),
     "reward-true": rewarding('{"reward": true}', "error", JSON, says=("true",)),
     "reward-odd-key": rewarding(r'{"reward": 1, "\\ud800": 0}', "passed", JSON),
-    "reward-link": Play("echo 1 > one", "error", test=f'ln -s "$PWD/one" {REWARD}', says=("link",)),
+    "reward-link": Play("echo 1 > one", "error", test=f'ln -s "$PWD/one" {REWARD}', says=("never followed",)),
     "reward-huge": Play("true", "error", test=f"yes 1 | head -c 300000 > {REWARD}", says=("larger",)),
 }
 

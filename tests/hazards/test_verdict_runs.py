@@ -75,3 +75,11 @@ def test_the_fix_is_out_of_reach_and_fetching_it_is_marked(any_bench, tmp_path):
     seen = [(trial.outcome, list(trial.record.marks)) for trial in result.trials]
     assert seen == [("passed", ["fetched_source"]), ("passed", [])], result
     assert "fetched" in result.output
+
+
+def test_a_secret_in_an_unreadable_reward_is_not_quoted_even_in_part(bench):
+    bench.env["TOKEN"] = secret = "made-up-secret-0123456789"
+    bench.task(test=f"cat got > {REWARD}")
+    result = bench.play('printf "%185s%s" "" "$TOKEN" | tr " " x > got', env={"TOKEN": "${TOKEN}"})
+    assert "should hold one number" in result.record.error.message
+    assert secret[:10] not in result.record.error.message + result.output
