@@ -121,12 +121,11 @@ def _rewards(sandbox: Sandbox, sizes: dict[str, int], redactor: Redactor) -> dic
         raise InfrastructureError(Fault.REWARD, f"{large[0]} is larger than {MAX_REWARD_BYTES:,} bytes")
     files = list(sandbox.download(f"{sandbox.layout.logs}/verifier", names, limit=2 * MAX_REWARD_BYTES))
     try:
-        rewards = read_rewards({file.path: file for file in files})
+        return read_rewards({file.path: file for file in files})
     except InfrastructureError as error:
         # The message quotes the start of the file, so a secret has to go before that cut is made.
         read_rewards({file.path: replace(file, content=redactor(file.content)) for file in files})
         raise InfrastructureError(error.kind, "the reward cannot be read") from None
-    return {redactor.text(key): value for key, value in rewards.items()}
 
 
 def _remove(quoted: str) -> str:
