@@ -16,6 +16,7 @@ from pydantic_core import ErrorDetails
 from pytest_nasde.errors import ConfigError, Findings
 
 MAX_DOCUMENT_BYTES = 5_000_000
+MAX_NESTING = 50
 
 # Other tools' words for keys that must not be passed over: without its ref, a task starts from the fixed code.
 _SYNONYMS = {
@@ -23,6 +24,11 @@ _SYNONYMS = {
     **dict.fromkeys(("repo", "repository", "url"), "git"),
     "cache_read_per_1m": "cached_input_per_1m",
 }
+
+_TOML_TEXT = re.compile(
+    r'"""(?:\\.|[^\\])*?(?:"{3,5}|\\?\Z)' r"|'''.*?(?:'{3,5}|\Z)" r'|"(?:\\.|[^"\\\n])*+"?' r"|'[^'\n]*'?|#[^\n]*",
+    re.DOTALL,
+)
 
 
 def _no_boolean(value: object) -> object:
@@ -85,12 +91,25 @@ def read_document(path: Path) -> Any:
 
 
 def parse_document(text: str, path: Path) -> Any:
+    too_deep = ConfigError(f"{shown(path)}: is nested more than {MAX_NESTING} levels deep; flatten it")
+    # The time and memory that tomllib needs grow with the square of a dotted key's length.
+    if path.suffix == ".toml" and _has_endless_key(text):
+        raise too_deep
     try:
-        return tomllib.loads(text) if path.suffix == ".toml" else json.loads(text, object_pairs_hook=_unique_keys)
-    except (ValueError, RecursionError) as error:
+        data = tomllib.loads(text) if path.suffix == ".toml" else json.loads(text, object_pairs_hook=_unique_keys)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
         raise ConfigError(
             f"{shown(path)}: is not valid {path.suffix[1:].upper()}: {error}{_hint(text, error)}"
         ) from None
+    level = [data]
+    for _ in range(MAX_NESTING + 1):
+        nests = (value for value in level if isinstance(value, dict | list))
+        level = [member for nest in nests for member in (nest.values() if isinstance(nest, dict) else nest)]
+    if level:
+        raise too_deep
+    return data
 
 
 def load(path: Path, model: type[T], findings: Findings) -> T:
@@ -135,6 +154,11 @@ def suggest(word: str, known: Sequence[str]) -> str:
     if meant := closest(word, known):
         return f"did you mean {meant!r}?"
     return f"choose from {', '.join(known[:20])}" + (", ..." if len(known) > 20 else "")
+
+
+def _has_endless_key(text: str) -> bool:
+    """Outside strings and comments, only a key can have many dots with no comma, `=` or line end between them."""
+    return any(run.count(".") > MAX_NESTING for run in re.split(r"[,=\n]", _TOML_TEXT.sub("", text)))
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -32,6 +32,8 @@ class DimensionsFile(Table):
         names = [dimension.name for dimension in self.dimensions]
         if twice := next((name for name in names if names.count(name) > 1), None):
             raise ValueError(f"two dimensions are named {twice!r}")
+        if reserved := next((name for name in names if name.lower() == "total"), None):
+            raise ValueError(f"no dimension can be named {reserved!r}, which reports use for the sum; rename it")
         return self
 
 

@@ -14,7 +14,7 @@ from pytest_nasde import __version__
 from pytest_nasde.errors import ConfigError, InfrastructureError
 from pytest_nasde.host.text import printable
 
-COMMANDS = ("eval", "export")
+COMMANDS = ("eval", "export", "shell", "clean")
 USAGE_ERROR = 4
 
 

@@ -34,6 +34,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         metavar="N",
         help="Reviews per trial; also for oracle and nop.",
     )
+    add("--nasde-keep-failed", action="store_true", help="Keep each failed trial's sandbox for `nasde shell`.")
     add("--nasde-opik", action="store_true", help="Upload the trials to Opik when the run ends.")
     add("--nasde-jobs-dir", metavar="DIR", help="Store results here instead of the benchmark's jobs/.")
     parser.addini("nasde_junit_properties", "Add nasde.* properties to reports.", type="bool", default=True)

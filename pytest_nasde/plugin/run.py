@@ -28,7 +28,7 @@ from pytest_nasde.sandboxes.choice import choose_sandbox
 from pytest_nasde.trial.checks.llm import questions_for
 from pytest_nasde.trial.pipeline import run_trial
 from pytest_nasde.trial.reviewing import Reviewing, repetitions_for
-from pytest_nasde.trial.spec import TrialSpec
+from pytest_nasde.trial.spec import TrialSpec, check_keeping
 
 
 @dataclass(eq=False)
@@ -66,7 +66,10 @@ class Run:
 
     def sandbox_for(self, task: Task) -> SandboxFactory:
         option = self.config.option
-        return choose_sandbox(option.nasde_sandbox, task, self.state, allow_unconfined=option.nasde_allow_unconfined)
+        chosen = choose_sandbox(option.nasde_sandbox, task, self.state, allow_unconfined=option.nasde_allow_unconfined)
+        if option.nasde_keep_failed:
+            check_keeping(chosen)
+        return chosen
 
     def repetitions(self, task: Task, variant: Variant) -> int:
         option = self.config.option
@@ -114,6 +117,7 @@ class Run:
                     folder,
                     reviewing,
                     self.asks_optional_checks(variant),
+                    keep_failed=self.config.option.nasde_keep_failed,
                 )
             )
         added = self.properties(trial, item.nodeid)

@@ -1,5 +1,7 @@
 """A trial's properties, and the text of its failure."""
 
+from shlex import quote
+
 from pytest_nasde.benchmark.documents import shown
 from pytest_nasde.host.text import counted, one_line, printable, some
 from pytest_nasde.reports.scores import points
@@ -72,4 +74,8 @@ def explanation(trial: Trial) -> str:
         lines += ["", "Files changed:" if record.changes else "No files changed"]
         lines += [f"    {change.status:9}{one_line(change.path)}" for change in record.changes[:_FILES_SHOWN]]
         lines += [f"    and {len(record.changes) - _FILES_SHOWN:,} more"] if record.changes[_FILES_SHOWN:] else []
+    if record.kept_sandbox:
+        lines += ["", f"The sandbox was kept. Open it with: nasde shell {quote(shown(trial.folder))}"]
+    elif record.not_kept_because:
+        lines += ["", f"The sandbox could not be kept: {record.not_kept_because}"]
     return printable("\n".join([*lines, "", f"Trial folder: {shown(trial.folder)}"]))

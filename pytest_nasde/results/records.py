@@ -177,6 +177,9 @@ class TrialRecord(Record):
     duration_sec: float = 0
     phases_sec: dict[str, float] = Field(default_factory=dict)
     sandbox: str | None = None
+    kept_sandbox: str | None = Field(default=None, pattern=r"^[0-9a-f]+$")
+    """The name under which `--nasde-keep-failed` kept it."""
+    not_kept_because: str | None = None
     source_commit: str | None = None
     starting_tree: str | None = None
     fingerprints: Fingerprints = Field(default_factory=Fingerprints)

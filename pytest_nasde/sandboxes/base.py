@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from pytest_nasde.benchmark.files import File
 from pytest_nasde.benchmark.plugins import Plugin
@@ -71,6 +71,9 @@ class SandboxRequest:
     report: Callable[[str], None] = lambda activity: None
     plugins: Sequence[Plugin] = ()
     """Each is to be at its `root`, with its `build` done there."""
+    job: Path | None = None
+    """What the sandbox is made from is safe from `nasde clean` for as long as this folder exists."""
+    may_be_kept: bool = False
 
 
 @dataclass(frozen=True)
@@ -130,6 +133,25 @@ class SandboxFactory(Protocol):
         """Why the task cannot run here. `trusted` agents run only what the benchmark's authors wrote."""
 
     def start(self, request: SandboxRequest) -> Sandbox: ...
+
+
+@runtime_checkable
+class Keeps(Protocol):
+    """What a factory adds for `--nasde-keep-failed`."""
+
+    def keep(self, sandbox: Sandbox, name: str, redact: Callable[[bytes], bytes]) -> None:
+        """Stores the sandbox's files, each passed through `redact`. It is closed next, and nothing may stay running."""
+
+    def reopen(self, request: SandboxRequest, name: str) -> Sandbox | None:
+        """A new sandbox with a copy of the kept files, or None if they are gone."""
+
+
+@runtime_checkable
+class Attaches(Protocol):
+    """What a factory adds for `nasde shell`."""
+
+    def attach(self, sandbox: Sandbox, script: str, *, user: str | None, terminal: bool) -> int:
+        """Runs the shell script at this path in the sandbox on our own input and output. Returns its exit code."""
 
 
 def administer(sandbox: Sandbox, script: str, *, stdin: bytes = b"", user: str | None = ROOT, cwd: str = "/") -> bytes:

@@ -32,8 +32,12 @@ def works() -> bool:
     return subprocess.run(trial, capture_output=True).returncode == 0
 
 
-def command(root: Path, request: SandboxRequest, mounts: Sequence[tuple[Path, str]]) -> list[str]:
-    arguments = [shutil.which("bwrap") or "bwrap", *_ISOLATION, "--bind", str(root), "/"]
+def command(
+    root: Path, request: SandboxRequest, mounts: Sequence[tuple[Path, str]], *, own_terminal: bool = False
+) -> list[str]:
+    # A new session would cost a shell its job control, and is only there to protect the user's terminal.
+    isolation = [option for option in _ISOLATION if not (own_terminal and option == "--new-session")]
+    arguments = [shutil.which("bwrap") or "bwrap", *isolation, "--bind", str(root), "/"]
     if request.task.config.environment.network == "no-network":
         arguments.append("--unshare-net")
     hidden = _hidden(request)

@@ -48,9 +48,13 @@ def choose_sandbox(option: str | None, task: Task, run: RunState, *, allow_uncon
     return Local(allow_unconfined)
 
 
+def temporary_folders(run: RunState) -> list[Path]:
+    return list(Path(tempfile.gettempdir()).glob(f"nasde-{run.id}-*"))
+
+
 def sweep(run: RunState) -> None:
     """Removes the run's containers and folders. If the engine is away, the run stays on record for a later sweep."""
-    for folder in Path(tempfile.gettempdir()).glob(f"nasde-{run.id}-*"):
+    for folder in temporary_folders(run):
         remove_tree(folder)
     if run.get("engine used"):
         remove_containers_of(run.id)

@@ -3,8 +3,10 @@
 import math
 import shutil
 import socket
-from collections.abc import Sequence
+import subprocess
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from pathlib import PurePosixPath
 from shlex import quote
 from typing import Any
 
@@ -13,15 +15,18 @@ from pytest_nasde.benchmark.task import Task
 from pytest_nasde.errors import Fault, InfrastructureError
 from pytest_nasde.host.cache import digest
 from pytest_nasde.sandboxes.base import ROOT, Layout, Sandbox, SandboxRequest, administer
-from pytest_nasde.sandboxes.engine import RUN_LABEL, engine, is_local, remove_container
+from pytest_nasde.sandboxes.engine import RUN_LABEL, engine, find_image, is_local, remove_container
 from pytest_nasde.sandboxes.images import task_image
+from pytest_nasde.sandboxes.ledger import note_made
 from pytest_nasde.sandboxes.posix import ShellSandbox
 from pytest_nasde.sandboxes.relay import Relay, loopback_address, redirected
 from pytest_nasde.sandboxes.shell import Channel
 from pytest_nasde.sandboxes.volumes import platform_of, volume_mount
 
 ENTRYPOINT_WAIT_SEC = 10
+KEPT_REPOSITORY = "pytest-nasde-kept"
 
+_DELETED = 2
 _READY = "/dev/shm/.entrypoint-done"
 # Process 1. It starts the image's entrypoint and reaps orphans. It ends the container when the lifetime in $0 is over,
 # or as soon as our connection to its input closes, as it does if pytest is killed.
@@ -51,7 +56,22 @@ class Docker:
         return problems
 
     def start(self, request: SandboxRequest) -> Sandbox:
-        sandbox = DockerSandbox(request, task_image(request))
+        return self._launched(DockerSandbox(request, task_image(request)))
+
+    def keep(self, sandbox: Sandbox, name: str, redact: Callable[[bytes], bytes]) -> None:
+        assert isinstance(sandbox, DockerSandbox)
+        sandbox.commit(name, redact)
+
+    def reopen(self, request: SandboxRequest, name: str) -> Sandbox | None:
+        image = find_image(f"{KEPT_REPOSITORY}:{name}")
+        return self._launched(DockerSandbox(request, image)) if image else None
+
+    def attach(self, sandbox: Sandbox, script: str, *, user: str | None, terminal: bool) -> int:
+        assert isinstance(sandbox, DockerSandbox)
+        options = ["-it" if terminal else "-i", f"--user={user or sandbox.layout.user}"]
+        return subprocess.call(["docker", "exec", *options, sandbox.container, "/bin/sh", script])
+
+    def _launched(self, sandbox: "DockerSandbox") -> Sandbox:
         try:
             sandbox.launch()
         except BaseException:
@@ -72,6 +92,7 @@ class DockerSandbox(ShellSandbox):
         self._entrypoint: list[str] = settings.get("Entrypoint") or []
         self._lifeline: Channel | None = None
         self._relays: dict[tuple[str, int], Relay] = {}
+        self._first_processes: Collection[int] = ()
 
     def launch(self) -> None:
         self._request.run.put("engine used", True)
@@ -87,6 +108,26 @@ class DockerSandbox(ShellSandbox):
             wait = f"n=0; until [ -e {_READY} ] || [ $((n += 1)) -gt {ENTRYPOINT_WAIT_SEC * 20} ]; do sleep 0.05; done"
             self.exec(wait, user=ROOT, cwd="/")
         self.begin()
+        if self._request.may_be_kept:
+            self._first_processes = self.processes()[0]
+
+    def commit(self, name: str, redact: Callable[[bytes], bytes]) -> None:
+        volumes = (self._image.get("Config") or {}).get("Volumes") or ()
+        if any(PurePosixPath(self.layout.workdir).is_relative_to(volume) for volume in volumes):
+            raise InfrastructureError(Fault.SETUP, "the working directory is a volume, which an image cannot hold")
+        self.kill_since(self._first_processes)
+        with engine() as api:
+            changed = {entry["Path"] for entry in api.diff(self.container) or () if entry["Kind"] != _DELETED}
+        leaves = changed - {path.rpartition("/")[0] for path in changed}
+        for file in self.download("/", [path[1:] for path in sorted(leaves)], limit=2**50):
+            if not file.is_link and (clean := redact(file.content)) != file.content:
+                administer(self, f"cat >{quote(f'/{file.path}')}", stdin=clean)
+        # An image inherits its container's settings, and these values may have come from the host.
+        blanked = [f"{variable}=" for variable in self._request.task.config.environment.env]
+        settings = {"Env": blanked, "Entrypoint": self._entrypoint, "Cmd": ["/bin/sh"], "Labels": {RUN_LABEL: ""}}
+        with engine() as api:
+            made = api.commit(self.container, KEPT_REPOSITORY, name, conf=settings)
+        note_made("kept image", f"{KEPT_REPOSITORY}:{name}", self._request.job, made["Id"])
 
     def open_shell(self, user: str) -> Channel:
         with engine() as api:

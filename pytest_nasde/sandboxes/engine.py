@@ -63,10 +63,13 @@ def remove_container(container: str) -> None:
                 raise
 
 
-def remove_containers_of(run_id: str) -> None:
+def containers_of(run_id: str, *, size: bool = False) -> list[dict[str, Any]]:
     with engine() as api:
-        containers = api.containers(all=True, filters={"label": f"{RUN_LABEL}={run_id}"})
-    for container in containers:
+        return list(api.containers(all=True, size=size, filters={"label": f"{RUN_LABEL}={run_id}"}))
+
+
+def remove_containers_of(run_id: str) -> None:
+    for container in containers_of(run_id):
         remove_container(container["Id"])
 
 

@@ -20,6 +20,7 @@ from pytest_nasde.host.cache import digest, machine_lock
 from pytest_nasde.host.programs import run_program
 from pytest_nasde.sandboxes.base import SandboxRequest
 from pytest_nasde.sandboxes.engine import engine_problem, find_image
+from pytest_nasde.sandboxes.ledger import note_made, note_used
 
 REPOSITORY = "pytest-nasde-task"
 
@@ -80,13 +81,16 @@ def _provided(name: str, request: SandboxRequest, activity: str, make: Callable[
             if not find_image(name):
                 make()
 
-    if image := find_image(name):
-        return image
-    request.report(activity)
-    request.run.once(f"image {name}", provide)
-    if image := find_image(name):
-        return image
-    raise InfrastructureError(Fault.BUILD, f"the image {name} was made, but the engine does not have it")
+    if not (image := find_image(name)):
+        request.report(activity)
+        request.run.once(f"image {name}", provide)
+        # Someone else may have removed it since this run made it.
+        provide()
+        if not (image := find_image(name)):
+            raise InfrastructureError(Fault.BUILD, f"the image {name} was made, but the engine does not have it")
+    for tag in (name, f"{name}-as-written"):
+        note_used(tag, request.job)
+    return image
 
 
 def _add_plugins(base: str, image: dict[str, Any], tag: str, request: SandboxRequest) -> None:
@@ -173,6 +177,7 @@ def _build_from(dockerfile: str, context: Path, tag: str, request: SandboxReques
         builder = os.environ.get("DOCKER_BUILDKIT", "1" if _NEEDS_BUILDKIT.search(dockerfile) else "")
         arguments = ("build", "--force-rm", *options, "--tag", tag, "--file", str(path), str(context))
         _docker("building the image", request, *arguments, builder=builder)
+    note_made("image", tag, request.job, (find_image(tag) or {}).get("Id"))
 
 
 def _docker(activity: str, request: SandboxRequest, *arguments: str, builder: str = "") -> None:

@@ -7,13 +7,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
-from pytest_nasde.benchmark.files import write_folder
+from pytest_nasde.benchmark.files import File, write_folder
 from pytest_nasde.benchmark.plugins import Plugin
 from pytest_nasde.benchmark.task import Task
 from pytest_nasde.errors import Fault, InfrastructureError
@@ -21,9 +21,11 @@ from pytest_nasde.host.cache import cached_folder, digest, remove_tree
 from pytest_nasde.host.programs import last_lines, run_program
 from pytest_nasde.sandboxes import bubblewrap
 from pytest_nasde.sandboxes.base import Layout, Platform, Sandbox, SandboxRequest, Tool
+from pytest_nasde.sandboxes.folders import keep_folder, kept_folder
 from pytest_nasde.sandboxes.posix import ShellSandbox
 from pytest_nasde.sandboxes.processes import Process
 from pytest_nasde.sandboxes.shell import STDERR, STDOUT, Channel
+from pytest_nasde.sandboxes.terminal import exports, hand_over
 
 if TYPE_CHECKING:
     import psutil
@@ -70,9 +72,28 @@ class Local:
         return problems
 
     def start(self, request: SandboxRequest) -> Sandbox:
+        return self._copy_of(_template(request, with_setup=bubblewrap.works()), request)
+
+    def keep(self, sandbox: Sandbox, name: str, redact: Callable[[bytes], bytes]) -> None:
+        assert isinstance(sandbox, LocalSandbox)
+        sandbox.stop()
+        keep_folder(sandbox.root, name, sandbox.request.job, redact)
+
+    def reopen(self, request: SandboxRequest, name: str) -> Sandbox | None:
+        root = kept_folder(name) / "root"
+        return self._copy_of(root, request) if root.is_dir() else None
+
+    def attach(self, sandbox: Sandbox, script: str, *, user: str | None, terminal: bool) -> int:
+        assert isinstance(sandbox, LocalSandbox)
+        starter = f"{sandbox.layout.private}/attach.sh"
+        sandbox.upload([File(starter, os.fsencode(f'{exports(sandbox.variables)}. "$1"'))])
+        confined = isinstance(sandbox, ConfinedSandbox)
+        walls = bubblewrap.command(sandbox.root, sandbox.request, [], own_terminal=terminal) if confined else []
+        return hand_over([*walls, "/bin/sh", starter, script], terminal=terminal)
+
+    def _copy_of(self, template: Path, request: SandboxRequest) -> Sandbox:
         kind = ConfinedSandbox if bubblewrap.works() else UnconfinedSandbox
         tools = list(request.tools(host_platform())) if request.tools else []
-        template = _template(request, with_setup=kind is ConfinedSandbox)
         sandbox = kind(request, Path(tempfile.mkdtemp(prefix=f"nasde-{request.run.id}-")).resolve(), template.name)
         try:
             run_program(["cp", "-a", template, sandbox.root], fault=Fault.DISK)
@@ -114,6 +135,10 @@ class LocalSandbox(ShellSandbox):
         return 0
 
     def destroy(self) -> None:
+        self.stop()
+        remove_tree(self.folder)
+
+    def stop(self) -> None:
         for child in self._children:
             with suppress(OSError, subprocess.TimeoutExpired), child:
                 assert child.stdin
@@ -122,7 +147,6 @@ class LocalSandbox(ShellSandbox):
                     child.wait(2)
                 finally:
                     child.kill()
-        remove_tree(self.folder)
 
 
 class ConfinedSandbox(LocalSandbox):
@@ -173,7 +197,7 @@ class UnconfinedSandbox(LocalSandbox):
         self.variables["PATH"] += f":{sys.base_prefix}/bin"
 
     def launch(self, tools: list[Tool]) -> None:
-        Path(self.layout.tools).mkdir(parents=True)
+        Path(self.layout.tools).mkdir(parents=True, exist_ok=True)
         for tool in tools:
             Path(self.layout.tools, tool.name).symlink_to(tool.folder)
 
@@ -188,13 +212,13 @@ class UnconfinedSandbox(LocalSandbox):
             shell.is_idle()
         return {member.pid: Process(member.info["ppid"], member.info["name"]) for member in self._members()}, None
 
-    def destroy(self) -> None:
+    def stop(self) -> None:
         import psutil
 
         for member in self._members():
             with suppress(psutil.Error):
                 member.kill()
-        super().destroy()
+        super().stop()
 
     def _members(self) -> Iterator["psutil.Process"]:
         """With no namespace, a process is known by the session or the variables that it inherited."""

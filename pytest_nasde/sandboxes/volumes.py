@@ -10,8 +10,10 @@ from pytest_nasde.host.cache import cache_dir, cached_folder, digest, machine_lo
 from pytest_nasde.sandboxes.archives import pack
 from pytest_nasde.sandboxes.base import Platform, Tool
 from pytest_nasde.sandboxes.engine import engine, has_file, idle_container
+from pytest_nasde.sandboxes.ledger import cache_id
 
 VOLUME_LABEL = "pytest-nasde.tool"
+OWNER_LABEL = "pytest-nasde.cache"
 
 _ARCHITECTURES = {"amd64": ("x64", "x86_64"), "arm64": ("arm64", "aarch64")}
 
@@ -44,7 +46,7 @@ def volume_mount(tool: Tool, target: str, image: str, run_id: str) -> dict[str, 
 def _stamp(name: str) -> Path:
     """Says that this very volume is complete, which spares each trial a look inside."""
     with engine() as api:
-        volume = api.create_volume(name, labels={VOLUME_LABEL: name})
+        volume = api.create_volume(name, labels={VOLUME_LABEL: name, OWNER_LABEL: cache_id()})
     return cache_dir("volumes") / digest(name, volume["Mountpoint"], volume["Labels"], volume.get("CreatedAt"))
 
 

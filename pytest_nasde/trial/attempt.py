@@ -1,6 +1,7 @@
 """One try at a trial: sandbox, agent, patch, tests."""
 
 import json
+import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -10,12 +11,13 @@ from pytest_nasde.agents.scripts import MAX_REPLY_BYTES, Oracle
 from pytest_nasde.benchmark.sources import StartingTree
 from pytest_nasde.benchmark.task_file import Healthcheck
 from pytest_nasde.errors import Fault, InfrastructureError
+from pytest_nasde.host.cache import write_atomically
 from pytest_nasde.host.programs import last_lines
 from pytest_nasde.host.text import some
 from pytest_nasde.results.pricing import price
 from pytest_nasde.results.records import ModelCall, TrialRecord
 from pytest_nasde.results.store import PATCH, TRAJECTORY, Job
-from pytest_nasde.sandboxes.base import Sandbox, SandboxRequest
+from pytest_nasde.sandboxes.base import Keeps, Sandbox, SandboxRequest
 from pytest_nasde.trial import suspicion
 from pytest_nasde.trial.judging import Judging, time_limit_sec
 from pytest_nasde.trial.logs import Log
@@ -23,7 +25,7 @@ from pytest_nasde.trial.memory import blame_memory
 from pytest_nasde.trial.patch import apply_patch, write_patch
 from pytest_nasde.trial.redaction import Redactor
 from pytest_nasde.trial.snapshot import Snapshot, snapshot_of
-from pytest_nasde.trial.spec import TrialSpec
+from pytest_nasde.trial.spec import TrialSpec, check_keeping
 from pytest_nasde.trial.staging import Staged, files_to_hide, stage, unstage
 from pytest_nasde.trial.treatment import missing_treatment, treatment_of
 from pytest_nasde.trial.verifier import copy_logs, restore_protected
@@ -48,6 +50,8 @@ class Try:
         self.agent_has_finished = False
 
     def run(self) -> None:
+        if self.spec.keep_failed:
+            check_keeping(self.spec.sandboxes)
         config = self.task.config
         lifetime = self.spec.timeout_sec + time_limit_sec(self.task) + config.environment.build_timeout_sec
         request = SandboxRequest(
@@ -58,18 +62,40 @@ class Try:
             self.plan.tools,
             self.report,
             self.plan.equipment.plugins,
+            job=self.spec.folder.parent,
+            may_be_kept=self.spec.keep_failed,
         )
+        # Tells `nasde clean`, also one with another cache, whom to ask whether the job is still being written.
+        write_atomically(self.spec.folder.parent / ".nasde-job", json.dumps(str(self.spec.run.folder)))
         with self._phase("sandbox", "starting the sandbox"):
             sandbox = self.spec.sandboxes.start(request)
         try:
             self._run_in(sandbox)
         except InfrastructureError:
             blame_memory(sandbox, self.task)
+            self._keep(sandbox)
             raise
+        else:
+            if self.record.outcome != "passed":
+                self._keep(sandbox)
         finally:
             # The run's last sweep gets another go at it, and a verdict must not be lost to tidying up.
             with self._phase("cleanup", "removing the sandbox"), suppress(InfrastructureError, OSError):
                 sandbox.close()
+
+    def _keep(self, sandbox: Sandbox) -> None:
+        # Until the changes are collected, the agent's logins are still in it.
+        if not (self.spec.keep_failed and "verifier" in self.record.phases_sec):
+            return
+        assert isinstance(self.spec.sandboxes, Keeps)
+        name = secrets.token_hex(10)
+        with self._phase("keeping", "keeping the sandbox"):
+            try:
+                self.spec.sandboxes.keep(sandbox, name, self.redactor)
+                self.record.kept_sandbox = name
+            except Exception as error:
+                # Whatever it is, it must not cost the verdict.
+                self.record.not_kept_because = self.redactor.text(str(error))
 
     def _run_in(self, sandbox: Sandbox) -> None:
         with self._phase("staging", "staging the variant"):

@@ -7,10 +7,10 @@ from pytest_nasde.agents.base import Agent, Plan
 from pytest_nasde.benchmark.files import files_digest
 from pytest_nasde.benchmark.task import Task
 from pytest_nasde.benchmark.variant import Variant
-from pytest_nasde.errors import Findings
+from pytest_nasde.errors import ConfigError, Findings
 from pytest_nasde.host.cache import digest
 from pytest_nasde.host.run_state import RunState
-from pytest_nasde.sandboxes.base import SandboxFactory
+from pytest_nasde.sandboxes.base import Keeps, SandboxFactory
 from pytest_nasde.trial.reviewing import Reviewing
 
 
@@ -26,6 +26,7 @@ class TrialSpec:
     reviewing: Reviewing | None = None
     asks_optional_checks: bool = True
     """Whether `llm` checks that are not required go to the reviewer."""
+    keep_failed: bool = False
 
     @property
     def timeout_sec(self) -> float:
@@ -39,6 +40,13 @@ def check_task(task: Task, findings: Findings) -> None:
             task.variables(table)
     with findings.gathering():
         _ = task.tests, task.seed_files
+
+
+def check_keeping(sandboxes: SandboxFactory) -> None:
+    if not isinstance(sandboxes, Keeps):
+        raise ConfigError(
+            f"--nasde-keep-failed: the sandbox {sandboxes.name} has no `keep` and `reopen` methods; drop the option"
+        )
 
 
 def agent_name(variant: Variant, agent: Agent) -> str:

@@ -1,0 +1,90 @@
+"""Open a shell in a task's starting state or a trial's end state. What you change there is thrown away."""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pytest_nasde.benchmark import folders
+from pytest_nasde.cli.locating import add_project_option, benchmark_root
+from pytest_nasde.errors import ConfigError, Findings
+from pytest_nasde.host.arguments import name
+from pytest_nasde.host.text import one_line
+
+if TYPE_CHECKING:
+    from pytest_nasde.benchmark.task import Task
+    from pytest_nasde.results.store import Trial
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("target", type=name, metavar="TASK|TRIAL", help="A folder or its name. A trial's name means its latest run.")
+    add_project_option(parser)
+    add("-c", "--command", help="Run this instead of an interactive shell, and exit with its code.")
+    add("--tests", action="store_true", help="Put the hidden tests at $NASDE_TESTS, and be the verifier's user.")
+    add("--sandbox", type=name, metavar="NAME", help="Default: the trial's own, or else nasde.toml's.")
+    add("--allow-unconfined", action="store_true", help="Open a trial in the local sandbox without bubblewrap.")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from pytest_nasde.sandboxes.base import Attaches
+    from pytest_nasde.sandboxes.choice import BUILT_IN, choose_sandbox, own_run
+    from pytest_nasde.trial.verifier import upload_tests
+    from pytest_nasde.trial.visit import visited, write_script
+
+    task, trial = _locate(arguments.target, arguments.project_dir)
+    ran_in = (trial.record.sandbox or "").removesuffix("-unconfined") if trial else None
+    with own_run() as state:
+        wanted = arguments.sandbox or (ran_in if ran_in in BUILT_IN else None)
+        sandboxes = choose_sandbox(wanted, task, state, allow_unconfined=arguments.allow_unconfined)
+        problems = [*task.unsupported(), *sandboxes.problems(task, trusted=trial is None)]
+        if not isinstance(sandboxes, Attaches):
+            raise ConfigError(f"the sandbox {sandboxes.name} has no `attach` method; choose another with --sandbox")
+        if problems:
+            raise ConfigError(*(problem.replace("--nasde-", "--") for problem in problems))
+        variables = task.variables("verifier").values if arguments.tests else {}
+        with visited(task, trial, sandboxes, state, _say) as sandbox:
+            if arguments.tests:
+                upload_tests(sandbox, task, watch=False)
+                _say("the hidden tests are in $NASDE_TESTS")
+            code = sandboxes.attach(
+                sandbox,
+                write_script(sandbox, arguments.command, variables),
+                user=task.config.verifier.user if arguments.tests else task.config.agent.user,
+                terminal=sys.stdin.isatty() and sys.stdout.isatty(),
+            )
+    return code if code >= 0 else 128 - code
+
+
+def _say(news: str) -> None:
+    print(f"nasde: {one_line(news)}", file=sys.stderr, flush=True)
+
+
+def _locate(target: str, project_dir: Path | None) -> "tuple[Task, Trial | None]":
+    from pytest_nasde.benchmark.documents import suggest
+    from pytest_nasde.benchmark.project import load_project
+    from pytest_nasde.benchmark.task import load_task
+    from pytest_nasde.results.store import RESULT, Trial
+
+    path = Path(target).resolve()
+    path = path.parent if path.is_file() else path
+    root = benchmark_root(project_dir, path)
+    tasks = {folder.name: folder for folder in folders.task_folders(root)}
+    stored = sorted(result.parent for result in folders.jobs_folder(root).glob(f"*/*/{RESULT}"))
+    trials = {label: folder for folder in stored for label in (folder.name, f"{folder.parent.name}/{folder.name}")}
+    trial = None
+    if folders.is_task(path):
+        folder = path
+    elif target in tasks:
+        folder = tasks[target]
+    elif (path / RESULT).is_file() or target in trials:
+        trial = Trial.load(path if (path / RESULT).is_file() else trials[target])
+        if trial.record.task not in tasks:
+            raise ConfigError(f"{target}: its task {trial.record.task} is not in {root}; name the benchmark with -C")
+        folder = tasks[trial.record.task]
+    else:
+        raise ConfigError(f"{target}: is neither a task nor a stored trial; {suggest(target, [*tasks, *trials])}")
+    findings = Findings()
+    project = load_project(root, findings)
+    findings.raise_problems()
+    return load_task(folder, project, findings), trial
