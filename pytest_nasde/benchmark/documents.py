@@ -164,8 +164,9 @@ def _has_endless_key(text: str) -> bool:
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     table: dict[str, Any] = {}
     for key, value in pairs:
-        if table.setdefault(key, value) != value:
+        if key in table and table[key] != value:
             raise ValueError(f"the key {key!r} is given twice")
+        table[key] = value
     return table
 
 
@@ -178,6 +179,13 @@ def _hint(text: str, error: Exception) -> str:
         return f"; replace the invisible character U+{ord(odd[0]):04X} with a space"
     if line.startswith("```"):
         return "; remove the Markdown fence around it"
+    if not text.strip():
+        return "; the file is empty"
+    if isinstance(error, json.JSONDecodeError):
+        if text[error.pos :].startswith(("//", "/*", "#")):
+            return "; remove the comment, which JSON does not allow"
+        if text[error.pos :].startswith(("}", "]")) and text[: error.pos].rstrip().endswith(","):
+            return "; remove the comma after the last item"
     if "\\" in line:
         return "; write paths with / and double any other backslash"
     return ""

@@ -136,7 +136,8 @@ def load_task(folder: Path, project: Project, findings: Findings) -> Task:
         )
     checks: list[Check] = []
     labels: dict[str, list[Label]] = {}
-    needs_script = not config.nasde.check
+    # A task.toml that could not be read may well have checks in place of a script.
+    needs_script = not (config.nasde.check or own.problems)
     with own.gathering():
         checks = read_checks(config.nasde.check, shown(path))
         needs_script = not any(check.is_required for check in checks)

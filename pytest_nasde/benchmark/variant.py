@@ -126,5 +126,6 @@ def _read_config(name: str, folder: Path | None, root: Path, findings: Findings)
     if len(implied) == 1:
         data.setdefault("agent", implied[0])
     elif not data:
-        raise ConfigError(f'{shown(path)}: is missing; add it, with agent = "claude" and a model, for example')
+        state = "is empty; fill it in" if path.exists() else "is missing; add it"
+        raise ConfigError(f'{shown(path)}: {state}, with agent = "claude" and a model, for example')
     return validate(data, VariantFile, shown(path), findings)

@@ -31,3 +31,16 @@ def test_dots_in_text_and_numbers_are_no_nesting():
 def test_no_dimension_is_named_total():
     with pytest.raises(ConfigError, match="named 'Total'"):
         validate({"dimensions": [{"name": "Total", "max_score": 5}]}, DimensionsFile, "file", Findings())
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [("", "is empty"), ("// note\n{}", "remove the comment"), ('{"a": 1,}', "comma"), ('{"a": 1, "a": 2}', "twice")],
+)
+def test_broken_json_is_explained(text, said):
+    with pytest.raises(ConfigError, match=said):
+        parse_document(text, Path("a.json"))
+
+
+def test_nan_is_not_taken_for_a_repeated_key():
+    assert list(parse_document('{"a": NaN}', Path("a.json"))) == ["a"]
