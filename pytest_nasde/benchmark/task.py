@@ -140,7 +140,7 @@ def load_task(folder: Path, project: Project, findings: Findings) -> Task:
     needs_script = not (config.nasde.check or own.problems)
     with own.gathering():
         checks = read_checks(config.nasde.check, shown(path))
-        needs_script = not any(check.is_required for check in checks)
+        needs_script = not (own.problems or any(check.is_required for check in checks))
         labels = read_labels(checks, folder)
     if not (config.steps or (folder / "steps").is_dir()):
         with own.gathering():
