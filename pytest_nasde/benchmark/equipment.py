@@ -82,6 +82,12 @@ def equip(task: Task, variant: Variant) -> Equipment:
     servers = {server.name: server for server in task.config.environment.mcp_servers} | own_servers
 
     plugins = _plugins(task, variant, frozenset(servers), findings)
+    if variant.omission:
+        _, kind, name = variant.omission
+        files = {path: file for path, file in files.items() if kind != "instructions" or path not in INSTRUCTION_FILES}
+        skills = [skill for skill in skills if ("skill", skill.name) != (kind, name)]
+        servers = {key: server for key, server in servers.items() if ("mcp_server", key) != (kind, name)}
+        plugins = [plugin for plugin in plugins if ("plugin", plugin.name) != (kind, name)]
     for plugin in plugins:
         clashes = servers.keys() & plugin.servers
         findings.problems += [f"{variant.where}: two plugins have an MCP server named {name!r}" for name in clashes]

@@ -23,8 +23,10 @@ def variant_names(root: Path) -> list[str]:
     return list(dict.fromkeys([*folders.variant_folders(root), *BUILT_IN_VARIANTS]))
 
 
-def load_benchmark(root: Path, wanted: Sequence[str] | None, overrides: Overrides, findings: Findings) -> Benchmark:
-    """With the `wanted` variants that it has, or with its default variant if `wanted` is None."""
+def load_benchmark(
+    root: Path, wanted: Sequence[str] | None, overrides: Overrides, findings: Findings, baseline: str | None = None
+) -> Benchmark:
+    """With the `wanted` variants that it has, or with its default variant if `wanted` is None, after the baseline."""
     project = load_project(root, findings)
     tasks = {}
     for folder in folders.task_folders(root):
@@ -41,7 +43,7 @@ def load_benchmark(root: Path, wanted: Sequence[str] | None, overrides: Override
             findings.problems.append(f"{where}: defaults.variant: no variant {default!r}; {suggest(default, known)}")
     variants = {}
     homes = folders.variant_folders(root)
-    for name in (name for name in wanted if name in known):
+    for name in (name for name in dict.fromkeys([baseline or "", *wanted]) if name in known):
         with findings.gathering():
             variants[name] = load_variant(name, homes.get(name), project, overrides, findings)
             findings.problems += _unknown_scope(variants[name], tasks)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import Field, field_validator
 
@@ -75,6 +75,13 @@ class Overrides:
     timeout_sec: float | None = None
 
 
+class Omission(NamedTuple):
+    of: str
+    """The variant that has the part."""
+    kind: str
+    name: str
+
+
 @dataclass(frozen=True)
 class Variant:
     name: str
@@ -83,6 +90,7 @@ class Variant:
     instructions: dict[str, str] = field(repr=False)
     """The text of CLAUDE.md and its like, by file name."""
     project: Project = field(repr=False)
+    omission: Omission | None = None
 
     @property
     def where(self) -> str:

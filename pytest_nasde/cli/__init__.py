@@ -14,7 +14,14 @@ from pytest_nasde import __version__
 from pytest_nasde.errors import ConfigError, InfrastructureError
 from pytest_nasde.host.text import printable
 
-COMMANDS = ("eval", "export", "shell", "clean")
+COMMANDS = (
+    "shell",
+    "eval",
+    "compare",
+    "report",
+    "export",
+    "clean",
+)
 USAGE_ERROR = 4
 
 

@@ -24,3 +24,12 @@ def amount(text: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"should be a number above 0, not {text!r}")
+
+
+def fraction(text: str) -> float:
+    try:
+        if 0 <= float(text) < 1:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"should be a fraction of the full scale, such as 0.05 for 5%, not {text!r}")

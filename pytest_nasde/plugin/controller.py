@@ -5,7 +5,7 @@ from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -26,9 +26,12 @@ from pytest_nasde.sandboxes.choice import sweep
 from pytest_nasde.trial.pipeline import add_up_usage, new_record
 from pytest_nasde.trial.status import Status, all_statuses
 
+if TYPE_CHECKING:
+    from pytest_nasde.comparison.selection import Baseline
+
 
 class Controller:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, baseline: "Baseline | None") -> None:
         self.run, self.config = run, run.config
         self._outlook: Outlook | None = None
         self._progress: Progress | None = None
@@ -36,6 +39,12 @@ class Controller:
         self._stopped_early = False
         self._ran: set[str] = set()
         self._crash: pytest.TestReport | None = None
+        self._gate = None
+        if baseline:
+            from pytest_nasde.plugin.gate import Gate
+
+            self._gate = Gate(run, baseline, lambda: self._planned)
+            self.config.pluginmanager.register(self._gate)
         self.config.add_cleanup(lambda: _sweep_quietly(run.state))
 
     @pytest.hookimpl(optionalhook=True)
@@ -87,6 +96,7 @@ class Controller:
         trial = Trial(folder, record)
         trial.save()
         status.finish(record.calls)
+        report.nasde_verdict = True  # type: ignore[attr-defined]
         report.when, report.longrepr = "setup", junit.explanation(trial)
         report.user_properties = self.run.properties(trial, crashitem)
         self._crash = report
@@ -126,6 +136,8 @@ class Controller:
             terminalreporter.write_sep("=", one_line(f"nasde: {trials[0].record.benchmark}"))
             for line in [*summary_lines([trial.record for trial in trials]), *score_lines(trials)]:
                 terminalreporter.write_line(line)
+            for line in _ablation_lines(trials):
+                terminalreporter.write_line(line)
             terminalreporter.write_line(one_line(f"results: {shown(job)}"))
         if self._stopped_early and (missing := len(self._planned) - sum(map(len, self._trials.values()))):
             spent = sum(status["cost_usd"] for status in all_statuses(self.run.state) if status["activity"])
@@ -145,6 +157,8 @@ class Controller:
             return
         outlook: Outlook = answer["value"]
         self._outlook = outlook
+        if self._gate and not only_looks(self.config):
+            outlook["problems"] += self._gate.design_problems()
         if terminal := self.config.pluginmanager.get_plugin("terminalreporter"):
             for warning in dict.fromkeys(outlook["warnings"]):
                 terminal.write_line(one_line(f"nasde: warning: {warning}"), yellow=True)
@@ -167,6 +181,16 @@ class Controller:
             with suppress(psutil.Error):
                 if child.pid in workers:
                     child.terminate()
+
+
+def _ablation_lines(trials: list[Trial]) -> list[str]:
+    if not any(trial.record.ablation for trial in trials):
+        return []
+    from pytest_nasde.comparison.ablation import contributions
+    from pytest_nasde.comparison.observations import Observation, arms_of
+    from pytest_nasde.reports.comparison import ablation_lines
+
+    return ["", *ablation_lines(contributions(arms_of(map(Observation.of, trials))))]
 
 
 def _sweep_quietly(run: RunState) -> None:

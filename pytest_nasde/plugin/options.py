@@ -36,13 +36,38 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
     add("--nasde-keep-failed", action="store_true", help="Keep each failed trial's sandbox for `nasde shell`.")
     add("--nasde-opik", action="store_true", help="Upload the trials to Opik when the run ends.")
+    add(
+        "--nasde-baseline",
+        type=arguments.name,
+        metavar="VARIANT|PATH",
+        help="Compare with this, and gate on the result.",
+    )
+    add(
+        "--nasde-tolerance",
+        type=arguments.fraction,
+        default=0,
+        metavar="X",
+        help="The drop that the gate puts up with.",
+    )
+    add("--nasde-target-drop", type=arguments.fraction, default=0.1, metavar="X", help="Say what catching X takes.")
+    add("--nasde-by", action="append", default=[], metavar="KEY", help="Break the comparison down by task metadata.")
+    add("--nasde-reuse", action="store_true", help="Take equal trials from earlier jobs, and run only the rest.")
+    add("--nasde-max-cost", type=arguments.amount, metavar="USD", help="Start nothing more once this is spent.")
+    add("--nasde-ablate", action="store_true", help="Also run each variant without each of its parts.")
+    add("--nasde-html", type=arguments.name, metavar="PATH", help="Write a report as one offline page.")
+    add(
+        "--nasde-markdown",
+        type=arguments.name,
+        metavar="PATH",
+        help="Write a report for a pull request or job summary.",
+    )
     add("--nasde-jobs-dir", metavar="DIR", help="Store results here instead of the benchmark's jobs/.")
     parser.addini("nasde_junit_properties", "Add nasde.* properties to reports.", type="bool", default=True)
     parser.addini("nasde_progress_sec", "Seconds between reports on running trials; 0 for none.", "float", default=30)
 
 
 def asks_for_trials(config: pytest.Config) -> bool:
-    return bool(config.option.nasde_variant or config.option.nasde_all_variants)
+    return bool(config.option.nasde_variant or config.option.nasde_all_variants or config.option.nasde_baseline)
 
 
 def named_variants(config: pytest.Config) -> list[str]:

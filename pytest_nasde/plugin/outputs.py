@@ -1,12 +1,15 @@
 """Outputs that the controller makes from the stored trials when the run ends."""
 
+import os
 from collections.abc import Iterable
 from pathlib import Path
 
 import pytest
 
+from pytest_nasde.benchmark.documents import shown
 from pytest_nasde.benchmark.loading import Benchmark
 from pytest_nasde.errors import Findings
+from pytest_nasde.host.text import one_line
 from pytest_nasde.plugin.options import only_looks
 from pytest_nasde.plugin.run import Run
 from pytest_nasde.reports import opik
@@ -15,10 +18,21 @@ from pytest_nasde.results.store import RESULT, Job
 
 
 def check_outputs(config: pytest.Config, benchmarks: Iterable[Benchmark], findings: Findings) -> None:
+    for path in filter(None, _report_paths(config)):
+        existing = next(folder for folder in (path, *path.parents) if folder.exists())
+        if existing.is_dir() == (existing == path) or not os.access(existing, os.W_OK):
+            findings.problems.append(
+                f"{shown(path)}: a report cannot be written there; name a file in a writable folder"
+            )
     if config.option.nasde_opik and not only_looks(config):
         for benchmark in benchmarks:
             with findings.gathering():
                 Server.configured(benchmark.project)
+
+
+def _report_paths(config: pytest.Config) -> list[Path | None]:
+    given = (config.option.nasde_html, config.option.nasde_markdown)
+    return [config.invocation_params.dir / Path(path).expanduser() if path else None for path in given]
 
 
 class Outputs:
@@ -30,6 +44,8 @@ class Outputs:
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         jobs = {root: self.run.job(root) for root in self.run.benchmarks}
+        if any(_report_paths(self.run.config)) and any(job.folder.exists() for job in jobs.values()):
+            self._report(session, *self._write_reports(session, jobs.values()))
         for root, job in jobs.items():
             if self.run.config.option.nasde_opik and any(job.folder.glob(f"*/{RESULT}")):
                 self._report(session, *self._upload(session, job, root))
@@ -38,6 +54,25 @@ class Outputs:
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         for line, succeeded in self._lines:
             terminalreporter.write_line(line, red=not succeeded)
+
+    def _write_reports(self, session: pytest.Session, jobs: Iterable[Job]) -> tuple[bool, list[str]]:
+        from pytest_nasde.reports.files import write_reports
+        from pytest_nasde.reports.report import Report
+
+        run = self.run
+        order = list(dict.fromkeys(name for benchmark in run.benchmarks.values() for name in benchmark.variants))
+        trials = [trial for job in jobs for trial in job.trials()]
+        trials.sort(
+            key=lambda trial: order.index(trial.record.variant) if trial.record.variant in order else len(order)
+        )
+        comparisons = [comparison for own in run.comparisons.values() for comparison in own]
+        report = Report(trials, comparisons, run.config.option.nasde_by)
+        if session.exitstatus and all(is_good for _, is_good in report.verdicts):
+            report.troubles = ["The run failed: it stopped early, or a review or another test failed"]
+        try:
+            return True, write_reports(report, *_report_paths(run.config))
+        except OSError as error:
+            return False, [one_line(f"report: not written: {error}; `nasde report` makes it from the stored job")]
 
     def _upload(self, session: pytest.Session, job: Job, root: Path) -> tuple[bool, list[str]]:
         # xdist also ends a run under -x as interrupted, though nobody is waiting for it to stop.

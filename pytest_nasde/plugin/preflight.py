@@ -12,13 +12,16 @@ from pytest_nasde.agents.base import Plan
 from pytest_nasde.agents.choice import choose_agent
 from pytest_nasde.benchmark.documents import shown
 from pytest_nasde.benchmark.sources import pin_source
+from pytest_nasde.benchmark.variant import Variant
 from pytest_nasde.errors import ConfigError, Findings
 from pytest_nasde.host.text import counted, some
 from pytest_nasde.plugin import cases
 from pytest_nasde.plugin.cases import Case
 from pytest_nasde.plugin.options import only_looks
 from pytest_nasde.plugin.run import Run
+from pytest_nasde.plugin.spending import forecast_line
 from pytest_nasde.reviewers.choice import choose_reviewer
+from pytest_nasde.trial.admission import unpriced_problem
 from pytest_nasde.trial.spec import check_pairing, check_task, configuration_fingerprint
 
 FINDINGS_KEY = "preflight"
@@ -85,6 +88,9 @@ class Preflight:
         if trials and not findings.problems and not only_looks(run.config):
             self._check_machine(pairs, findings)
         header = self._header(trials, [case for _, case in pairs.values()])
+        if trials and run.config.option.collectonly:
+            first_tests = ((cases.case_of(items[own["positions"][0]]), own["arm"]) for own in trials.values())
+            header.append(forecast_line(run, ((case, arm) for case, arm in first_tests if case)))
         selected = any(cases.uses(item, "nasde_trial") for item in items)
         return Outlook(
             stands_down=False,
@@ -131,6 +137,7 @@ class Preflight:
                 plan = agent.plan(task, variant)
                 findings.problems += check_pairing(task, variant, plan) if own_task else []
                 self._arms[task.folder, configuration_fingerprint(variant, agent, plan)].append((case, plan))
+            self._check_price(variant, plan, findings)
             if plan.max_attempts and self.run.config.option.nasde_attempts > plan.max_attempts:
                 findings.problems.append(
                     f"{variant.where}: has only {counted(plan.max_attempts, 'attempt')} at {task.name} to replay"
@@ -140,6 +147,14 @@ class Preflight:
                 sandboxes = self.run.sandbox_for(task)
                 self._sandboxes[task.folder] = sandboxes.name
                 findings.problems += sandboxes.problems(task, trusted=plan.trusted, plugins=plan.equipment.plugins)
+
+    def _check_price(self, variant: Variant, plan: Plan, findings: Findings) -> None:
+        if not self.run.budget or plan.trusted or variant.config.agent == "replay":
+            return
+        if plan.needs_model and variant.config.model:
+            findings.problems += unpriced_problem(variant.config.model, variant.project)
+        else:
+            findings.warnings.append(f"{variant.where}: --nasde-max-cost counts only the usage that the agent reports")
 
     def _check_reviewer(self, item: pytest.Item, case: Case, findings: Findings) -> None:
         project = case.task.project
@@ -152,6 +167,7 @@ class Preflight:
         try:
             reviewer = choose_reviewer(project)
             reviewer.prepare()
+            findings.problems += unpriced_problem(reviewer.model, project) if self.run.budget else []
             self._reviewers[project.root] = f"{reviewer.name} ({reviewer.model})"
         except ConfigError as error:
             findings.problems += [f"{problem}; --nasde-without-eval skips the reviews" for problem in error.problems]

@@ -2,9 +2,10 @@
 
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pytest
 
@@ -25,10 +26,15 @@ from pytest_nasde.results.store import Job, Trial
 from pytest_nasde.reviewers.base import Reviewer
 from pytest_nasde.sandboxes.base import SandboxFactory
 from pytest_nasde.sandboxes.choice import choose_sandbox
+from pytest_nasde.trial.admission import Budget, BudgetSpent, admit
 from pytest_nasde.trial.checks.llm import questions_for
-from pytest_nasde.trial.pipeline import run_trial
 from pytest_nasde.trial.reviewing import Reviewing, repetitions_for
 from pytest_nasde.trial.spec import TrialSpec, check_keeping
+
+if TYPE_CHECKING:
+    from pytest_nasde.comparison.gate import Comparison
+
+_OUTCOME = pytest.StashKey[str]()
 
 
 @dataclass(eq=False)
@@ -40,6 +46,8 @@ class Run:
     findings: Findings
     has_ordinary_tests: bool = False
     withheld: bool = False
+    comparisons: "dict[Path, list[Comparison]]" = field(default_factory=dict)
+    """On the controller, once a run with a baseline has ended."""
 
     @cached_property
     def is_explicit(self) -> bool:
@@ -49,6 +57,11 @@ class Run:
     def stands_down(self) -> bool:
         """Nobody asked for trials, and this is someone's usual test run."""
         return self.has_ordinary_tests and not self.is_explicit
+
+    @property
+    def budget(self) -> Budget | None:
+        limit = self.config.option.nasde_max_cost
+        return Budget(self.state, limit) if limit else None
 
     def job(self, root: Path) -> Job:
         given = self.config.option.nasde_jobs_dir
@@ -105,21 +118,24 @@ class Run:
         assert case and folder
         variant = replace(variant, name=variant.name + cases.arm_suffix(item))
         reviewing = Reviewing(task, reviewer, self.repetitions(task, variant), self.state) if reviewer else None
-        with self.plain_errors():
-            trial = run_trial(
-                TrialSpec(
-                    task,
-                    variant,
-                    case.attempt,
-                    agent,
-                    sandboxes,
-                    self.state,
-                    folder,
-                    reviewing,
-                    self.asks_optional_checks(variant),
-                    keep_failed=self.config.option.nasde_keep_failed,
-                )
-            )
+        spec = TrialSpec(
+            task,
+            variant,
+            case.attempt,
+            agent,
+            sandboxes,
+            self.state,
+            folder,
+            reviewing,
+            self.asks_optional_checks(variant),
+            keep_failed=self.config.option.nasde_keep_failed,
+        )
+        try:
+            with self.plain_errors():
+                trial = admit(spec, reuse=self.config.option.nasde_reuse, budget=self.budget)
+        except BudgetSpent as reason:
+            raise pytest.skip.Exception(str(reason), _use_item_location=True) from None
+        item.stash[_OUTCOME] = trial.outcome
         added = self.properties(trial, item.nodeid)
         item.user_properties += [entry for entry in added if entry not in item.user_properties]
         if trial.outcome == "error":
@@ -138,6 +154,15 @@ class Run:
             yield
         except (ConfigError, InfrastructureError, OSError) as error:
             raise pytest.fail.Exception(printable(str(error)), pytrace=False) from None
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        """Tells the gate which reports only repeat a stored trial's outcome."""
+        report, outcome = (yield), item.stash.get(_OUTCOME, None)
+        is_own_test = isinstance(item.parent, TaskFile) and (report.when, outcome) == ("call", "failed")
+        if is_own_test or (report.when, outcome) == ("setup", "error"):
+            report.nasde_verdict = True  # type: ignore[attr-defined]
+        return report
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if cases.CASE in metafunc.fixturenames:

@@ -7,22 +7,28 @@ import sys
 import threading
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pytest
 
 from pytest_nasde.benchmark import folders
+from pytest_nasde.benchmark.ablation import ablations
 from pytest_nasde.benchmark.documents import shown, suggest
 from pytest_nasde.benchmark.loading import Benchmark, load_benchmark, variant_names
 from pytest_nasde.benchmark.variant import Overrides
-from pytest_nasde.errors import Findings
+from pytest_nasde.errors import ConfigError, Findings
 from pytest_nasde.host.run_state import RunState
 from pytest_nasde.plugin.fixtures import RUN
 from pytest_nasde.plugin.options import asks_for_trials, ini_problems, named_variants
 from pytest_nasde.plugin.outputs import Outputs, check_outputs
 from pytest_nasde.plugin.preflight import Preflight
 from pytest_nasde.plugin.run import Run, usage_error
+from pytest_nasde.plugin.spending import BudgetReport
 from pytest_nasde.results.store import Job
 from pytest_nasde.sandboxes.choice import sandbox_name
+
+if TYPE_CHECKING:
+    from pytest_nasde.comparison.selection import Baseline
 
 
 def activate(session: pytest.Session) -> None:
@@ -46,15 +52,30 @@ def activate(session: pytest.Session) -> None:
     else:
         from pytest_nasde.plugin.controller import Controller
 
+        baseline = None
+        with findings.gathering():
+            baseline = _baseline(config, roots)
         if findings.problems and asks_for_trials(config):
             raise usage_error(findings.problems)
         run = Run(config, RunState.begin(), Job.new_name(), benchmarks, findings)
-        config.pluginmanager.register(Controller(run))
+        config.pluginmanager.register(Controller(run, baseline))
+        if run.budget:
+            config.pluginmanager.register(BudgetReport(run.budget))
+        # Registered last, so that it sees the exit status that the others have settled.
         config.pluginmanager.register(Outputs(run))
     config.stash[RUN] = run
     config.pluginmanager.register(run)
     config.pluginmanager.register(Preflight(run))
     _stop_cleanly_on_sigterm(config)
+
+
+def _baseline(config: pytest.Config, roots: list[Path]) -> "Baseline | None":
+    if not config.option.nasde_baseline:
+        return None
+    from pytest_nasde.comparison.selection import Baseline
+
+    known = [name for root in roots for name in variant_names(root)]
+    return Baseline(config.option.nasde_baseline, known, config.invocation_params.dir)
 
 
 def _find_roots(config: pytest.Config) -> list[Path]:
@@ -95,8 +116,11 @@ def _load(config: pytest.Config, roots: list[Path], findings: Findings) -> dict[
     benchmarks = {}
     for root in roots:
         wanted = [*named, *(folders.variant_folders(root) if option.nasde_all_variants else [])]
-        chosen = list(dict.fromkeys(wanted)) if asks_for_trials(config) else None
-        benchmarks[root] = load_benchmark(root, chosen, overrides, findings)
+        chosen = list(dict.fromkeys(wanted)) if option.nasde_variant or option.nasde_all_variants else None
+        benchmarks[root] = load_benchmark(root, chosen, overrides, findings, option.nasde_baseline)
+        if option.nasde_ablate:
+            with findings.gathering():
+                _add_ablations(benchmarks[root], option.nasde_baseline)
         with findings.gathering():
             sandbox_name(option.nasde_sandbox, benchmarks[root].project)
 
@@ -113,6 +137,18 @@ def _load(config: pytest.Config, roots: list[Path], findings: Findings) -> dict[
             f"no variant was chosen; pass --nasde-variant ({', '.join(known)}), or set [defaults] variant in nasde.toml"
         )
     return benchmarks
+
+
+def _add_ablations(benchmark: Benchmark, baseline: str | None) -> None:
+    whole = [variant for variant in benchmark.variants.values() if variant.name != baseline]
+    added = [own for variant in whole for own in ablations(variant, benchmark.tasks.values())]
+    if whole and not added:
+        raise ConfigError(
+            f"--nasde-ablate: {whole[0].name} has no instructions, skill, MCP server or plugin to leave out"
+        )
+    if taken := [own.name for own in added if own.name in benchmark.variants]:
+        raise ConfigError(f"--nasde-ablate: needs the name {taken[0]!r}, which a variant has; rename that one")
+    benchmark.variants.update((own.name, own) for own in added)
 
 
 def _stop_cleanly_on_sigterm(config: pytest.Config) -> None:

@@ -28,6 +28,7 @@ def properties(trial: Trial, *, with_figures: bool) -> list[tuple[str, object]]:
             "review_cost_usd": trial.assessment.cost_usd,
             "failed_reviews": len(trial.assessment.failed_reviews) or None,
             "duration_sec": record.duration_sec,
+            "reused_from": record.reused_from,
             "marks": ",".join(record.marks) or None,
         }
     values["trial_dir"] = str(trial.folder)

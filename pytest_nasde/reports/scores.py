@@ -13,26 +13,31 @@ _MAX_TASK_ROWS = 60
 
 
 def score_lines(trials: Sequence[Trial]) -> list[str]:
-    alike = reviewed_alike(trials)
-    scored = [trial for trial in alike if trial.assessment.dimensions]
     lines = []
-    if scored:
-        names = list(dict.fromkeys(name for trial in scored for name in trial.assessment.maxima))
-        variants = grouped(scored, lambda trial: trial.record.variant)
-        rows = [[name, *_cells(own, names), _review_cost(own)] for name, own in variants.items()]
-        lines += ["", *table(["variant", "score", *names, "review cost"], rows)]
+    headings, rows = score_table(trials)
+    if rows:
+        lines += ["", *table(headings, rows)]
+        names = headings[2:-1]
         pairs = grouped(
-            sorted(scored, key=lambda trial: trial.record.task), lambda t: (t.record.task, t.record.variant)
+            sorted(_scored(trials), key=lambda t: t.record.task), lambda t: (t.record.task, t.record.variant)
         )
-        if len(variants) < len(pairs) <= _MAX_TASK_ROWS:
+        if len(rows) < len(pairs) <= _MAX_TASK_ROWS:
             rows = [[*pair, *_cells(own, names)] for pair, own in pairs.items()]
             lines += ["", *table(["task", "variant", "score", *names], rows)]
-        lines += ["± is the mean spread between reviews of one trial"] if "±" in "".join(lines) else []
-    if left_out := len(trials) - len(alike):
-        lines.append(
-            f"left out {counted(left_out, 'trial')} reviewed under an earlier rubric; run `nasde eval` on the job"
-        )
-    return [*lines, *map(one_line, _review_notes(trials))]
+    return [*lines, *map(one_line, review_notes(trials))]
+
+
+def score_table(trials: Sequence[Trial]) -> tuple[list[str], list[list[str]]]:
+    """Headings, and a row for each variant."""
+    scored = _scored(trials)
+    names = list(dict.fromkeys(name for trial in scored for name in trial.assessment.maxima))
+    variants = grouped(scored, lambda trial: trial.record.variant)
+    rows = [[name, *_cells(own, names), _review_cost(own)] for name, own in variants.items()]
+    return ["variant", "score", *names, "review cost"], rows
+
+
+def _scored(trials: Sequence[Trial]) -> list[Trial]:
+    return [trial for trial in reviewed_alike(trials) if trial.assessment.dimensions]
 
 
 def points(score: Score) -> str:
@@ -69,7 +74,11 @@ def _review_cost(trials: Sequence[Trial]) -> str:
     return dollars(total) if total is not None else "unknown" if costs else "-"
 
 
-def _review_notes(trials: Sequence[Trial]) -> Iterator[str]:
+def review_notes(trials: Sequence[Trial]) -> Iterator[str]:
+    if any(len(trial.assessment.reviews) > 1 for trial in trials):
+        yield "± is the mean spread between reviews of one trial"
+    if left_out := len(trials) - len(reviewed_alike(trials)):
+        yield f"left out {counted(left_out, 'trial')} reviewed under an earlier rubric; run `nasde eval` on the job"
     failed = [(trial, review.error) for trial in trials for review in trial.assessment.failed_reviews if review.error]
     for message, own in grouped(failed, lambda entry: entry[1].message.partition("\n")[0][:300]).items():
         yield f"{counted(len(own), 'review')} failed ({some([trial.folder.name for trial, _ in own])}): {message}"

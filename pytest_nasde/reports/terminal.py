@@ -3,17 +3,17 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from pytest_nasde.host.text import compact, counted, dollars, duration, one_line, percent, some, table
+from pytest_nasde.host.text import age, compact, counted, dollars, duration, one_line, percent, some, table
 from pytest_nasde.results.records import MARKS, PARTS, TrialRecord
 from pytest_nasde.results.summary import Summary, grouped
 
-_HEADINGS = ("variant", "pass rate", "errors", "consistent", "agent time", "tokens in / out", "cost")
+HEADINGS = ("variant", "pass rate", "errors", "consistent", "agent time", "tokens in / out", "cost")
 
 
 def summary_lines(records: Sequence[TrialRecord]) -> list[str]:
     variants = {name: Summary(own) for name, own in grouped(records, lambda record: record.variant).items()}
     rows = [variant_row(name, summary) for name, summary in variants.items()]
-    return [*table(_HEADINGS, rows), *map(one_line, notes(variants))]
+    return [*table(HEADINGS, rows), *map(one_line, notes(variants))]
 
 
 def variant_row(name: str, summary: Summary) -> list[str]:
@@ -45,6 +45,9 @@ def notes(variants: dict[str, Summary]) -> Iterator[str]:
             marked = [record.task for record in records if mark in record.marks]
             yield f"{name}: in {counted(len(marked), 'trial')}, {MARKS.get(mark, mark)}: {some(marked)}"
         yield from (f"{name}: {line}" for line in _treatment_notes(summary.judged))
+        if reused := [record for record in records if record.reused_from]:
+            oldest = age(min(record.started_at for record in reused))
+            yield f"{name}: reused {counted(len(reused), 'trial')}, up to {oldest} old, paid for in earlier jobs"
         if unpriced := [call.model for record in records for call in record.calls if call.cost_usd is None]:
             yield f"{name}: no price is known for {some(unpriced)}; add it to pricing.toml"
         if hidden := [path for record in records for path in record.hidden_files]:

@@ -136,6 +136,18 @@ class ReviewRecord(Record):
     duration_sec: float = 0
 
 
+class Ablation(Record):
+    of: str
+    """The variant that has the part."""
+    kind: str
+    """`instructions`, or a key of `PARTS`."""
+    name: str
+
+    @property
+    def part(self) -> str:
+        return f"{PARTS.get(self.kind, self.kind)} {self.name}".strip()
+
+
 class Fingerprints(Record):
     task: str | None = None
     configuration: str | None = None
@@ -157,6 +169,8 @@ class TrialRecord(Record):
     agent: AgentRecord
     treatment: Treatment = Field(default_factory=Treatment)
     replay_of: str | None = None
+    reused_from: str | None = None
+    ablation: Ablation | None = None
     verifier: VerifierRecord = Field(default_factory=VerifierRecord)
     maxima: dict[str, int] = Field(default_factory=dict)
     """The task's dimensions when the trial ran."""

@@ -165,7 +165,7 @@ class Try:
         return run
 
     def _spend(self, calls: Sequence[ModelCall], *, final: bool = False) -> None:
-        for call in calls if final else calls[-1:]:
+        for call in (call for call in calls if final or call.cost_usd is None):
             call.cost_usd = price(call, self.task.project.prices)
         self.record.calls = list(calls)
         if calls and not final:

@@ -18,7 +18,7 @@ from pytest_nasde.benchmark.variant import Variant
 from pytest_nasde.errors import Fault, Findings, InfrastructureError
 from pytest_nasde.host.cache import digest
 from pytest_nasde.results.pricing import total_cost
-from pytest_nasde.results.records import AgentRecord, Failure, Fingerprints, ModelCall, Tokens, TrialRecord
+from pytest_nasde.results.records import Ablation, AgentRecord, Failure, Fingerprints, ModelCall, Tokens, TrialRecord
 from pytest_nasde.results.store import RESULT, Trial
 from pytest_nasde.trial.attempt import Try
 from pytest_nasde.trial.checks import llm
@@ -54,6 +54,7 @@ def new_record(task: Task, variant: Variant, attempt: int) -> TrialRecord:
             model=config.model if uses_model else None,
             effort=config.reasoning_effort if uses_model else None,
         ),
+        ablation=Ablation(**variant.omission._asdict()) if variant.omission else None,
         maxima=task.rubric.maxima,
         started_at=datetime.now(UTC),
         versions={"pytest-nasde": __version__, "python": platform.python_version()},

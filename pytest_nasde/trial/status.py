@@ -16,6 +16,7 @@ class Entry(TypedDict):
     """None once the trial has ended."""
     since: float
     cost_usd: float
+    unpriced: list[str]
     calls: list[dict[str, object]]
 
 
@@ -27,7 +28,10 @@ class Status:
         cost = sum(call.cost_usd or 0 for call in calls)
         # A running trial's calls are kept, so that its cost is not lost if its worker dies.
         kept = [call.model_dump() for call in calls] if activity else []
-        entry = Entry(folder=str(self._folder), activity=activity, since=self._since, cost_usd=cost, calls=kept)
+        unpriced = sorted({call.model for call in calls if call.cost_usd is None})
+        entry = Entry(
+            unpriced=unpriced, folder=str(self._folder), activity=activity, since=self._since, cost_usd=cost, calls=kept
+        )
         with suppress(OSError):
             self._run.put(f"status {self._folder}", entry)
 

@@ -1,0 +1,1 @@
+"""Whether one variant is better or worse than another."""

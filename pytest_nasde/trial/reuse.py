@@ -1,0 +1,61 @@
+"""Takes a finished trial from an earlier job in place of a new one."""
+
+import shutil
+from collections.abc import Iterable
+from datetime import datetime
+from functools import cache
+from pathlib import Path
+
+from pytest_nasde.benchmark.fingerprints import task_fingerprint
+from pytest_nasde.benchmark.sources import pin_source
+from pytest_nasde.host.run_state import RunState
+from pytest_nasde.results.history import Earlier, judged_before
+from pytest_nasde.results.store import RESULT, Job, Trial
+from pytest_nasde.results.summary import grouped
+from pytest_nasde.trial.pipeline import new_record
+from pytest_nasde.trial.spec import TrialSpec, configuration_fingerprint
+
+
+def set_aside(run: RunState, trials: Iterable[tuple[str, datetime]]) -> None:
+    """These, by task and start, are in the run already, as its baseline."""
+    run.put("spoken for", [(task, started_at.timestamp()) for task, started_at in trials])
+
+
+def reusable(spec: TrialSpec) -> Trial | None:
+    """Claims the trial for this run. Its outcome plays no part in the choice, and an error is never offered."""
+    task, run = spec.task, spec.run
+    prints = (
+        task_fingerprint(task, pin_source(task, run), spec.sandboxes.name, run),
+        configuration_fingerprint(spec.variant, spec.agent, spec.agent.plan(task, spec.variant)),
+    )
+    offered = _offers(run, Job(spec.folder.parent)).get((task.name, *prints), [])
+    for earlier in sorted(offered, key=lambda own: own.variant != spec.variant.name):
+        # A trial that was reused before stands in several jobs, and is known by when it began.
+        if run.once(f"claim {earlier.task} {earlier.started_at}", lambda: str(spec.folder)) == str(spec.folder):
+            return Trial.load(Path(earlier.folder))
+    return None
+
+
+def copy_into_job(earlier: Trial, spec: TrialSpec) -> Trial:
+    """The job holds all its trials, so that it outlives the one they came from."""
+    now = new_record(spec.task, spec.variant, spec.attempt)
+    today = {name: getattr(now, name) for name in ("benchmark", "variant", "attempt", "metadata", "ablation")}
+    origin = earlier.record.reused_from or f"{earlier.folder.parent.name}/{earlier.folder.name}"
+    shutil.copytree(
+        earlier.folder,
+        spec.folder,
+        ignore=lambda parent, _: [RESULT] * (Path(parent) == earlier.folder),
+        dirs_exist_ok=True,
+    )
+    trial = Trial(spec.folder, earlier.record.model_copy(update={**today, "reused_from": origin}))
+    trial.save()
+    return trial
+
+
+@cache
+def _offers(run: RunState, job: Job) -> dict[tuple[str, str, str], list[Earlier]]:
+    listed = run.once(f"history {job.folder}", lambda: [list(own) for own in judged_before(job)])
+    taken = {tuple(entry) for entry in run.get("spoken for") or []}
+    free = (Earlier._make(own) for own in listed)
+    free = (own for own in free if (own.task, datetime.fromisoformat(own.started_at).timestamp()) not in taken)
+    return grouped(free, lambda own: (own.task, own.task_fingerprint, own.configuration_fingerprint))
