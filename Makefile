@@ -1,13 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint agents soak
+.PHONY: demo test lint agents soak simulate
 
 demo: .venv/.installed
-	$(BIN)/pytest example_benchmark --nasde-variant=oracle --junitxml=junit.xml
+	$(BIN)/pytest example_benchmark --nasde-variant=oracle --nasde-baseline=nop --nasde-attempts=2 \
+		--nasde-html=report.html --junitxml=junit.xml --quiet --tb=no -rN
 	@echo
-	@echo "Those were the reference solutions. To try a real agent, set ANTHROPIC_API_KEY and run:"
-	@echo "  $(BIN)/pytest --nasde-variant=vanilla,current -n 4 --junitxml=junit.xml"
+	@echo "That compared the reference solutions with doing nothing, which is meant to fail. Open report.html."
+	@echo "To try a real agent, set ANTHROPIC_API_KEY and run:"
+	@echo "  $(BIN)/pytest --nasde-variant=current --nasde-baseline=vanilla --nasde-attempts=2 -n 4 --nasde-html=report.html"
 
 test: agents
 	$(BIN)/pytest tests -n 3
@@ -15,6 +17,9 @@ test: agents
 # Takes minutes and needs Docker, so CI leaves it out.
 soak: .venv/.installed-dev
 	$(BIN)/python -m tests.soak
+
+simulate: .venv/.installed-dev
+	$(BIN)/python -m tests.comparison.simulation
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -34,7 +34,13 @@ class Replay:
         record = original.record
         marks = {mark: details for mark, details in record.marks.items() if mark in _CARRIED_MARKS}
         origin = f"{original.folder.parent.name}/{original.folder.name}"
-        return AgentRun(Trajectory.from_atif(original.trajectory), record.agent.reply, marks=marks, replayed=origin)
+        return AgentRun(
+            Trajectory.from_atif(original.trajectory),
+            record.agent.reply,
+            marks=marks,
+            replayed=origin,
+            shows_use=record.treatment.shows_use,
+        )
 
 
 def _originals(task: Task, variant: Variant) -> list[Trial]:

@@ -12,7 +12,8 @@ from pytest_nasde.benchmark.documents import shown
 from pytest_nasde.errors import ConfigError
 from pytest_nasde.host.cache import cache_dir, digest, write_atomically
 
-LITTER = frozenset({".git", "__pycache__", ".pytest_cache", ".DS_Store", "Thumbs.db"})
+LITTER = frozenset({".git", "__pycache__", ".pytest_cache", ".DS_Store", "Thumbs.db", "_nasde-plugin"})
+"""The last is nasde-toolkit's copy of a task's plugin, which would reach every arm."""
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,7 @@ class Observation(Record):
             scores=trial.scores,
             checked=sorted(assessment.checked),
             total=trial.score,
-            lacks_reviews=bool(assessment.failed_reviews),
+            lacks_reviews=trial.lacks_scores,
             cost_usd=record.cost_usd,
             agent_sec=record.phases_sec.get("agent"),
             ablation=record.ablation,

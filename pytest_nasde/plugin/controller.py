@@ -145,7 +145,7 @@ class Controller:
             terminalreporter.write_line(line + (f", after spending at least {dollars(spent)}" if spent else ""))
 
     def _lacks_reviews(self) -> bool:
-        return any(trial.assessment.failed_reviews for trials in self._trials.values() for trial in trials)
+        return any(trial.lacks_scores for trials in self._trials.values() for trial in trials)
 
     @property
     def _planned(self) -> dict[str, PlannedTrial]:

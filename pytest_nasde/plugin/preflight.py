@@ -22,6 +22,7 @@ from pytest_nasde.plugin.run import Run
 from pytest_nasde.plugin.spending import forecast_line
 from pytest_nasde.reviewers.choice import choose_reviewer
 from pytest_nasde.trial.admission import unpriced_problem
+from pytest_nasde.trial.checks.llm import questions_for
 from pytest_nasde.trial.spec import check_pairing, check_task, configuration_fingerprint
 
 FINDINGS_KEY = "preflight"
@@ -170,7 +171,11 @@ class Preflight:
             findings.problems += unpriced_problem(reviewer.model, project) if self.run.budget else []
             self._reviewers[project.root] = f"{reviewer.name} ({reviewer.model})"
         except ConfigError as error:
-            findings.problems += [f"{problem}; --nasde-without-eval skips the reviews" for problem in error.problems]
+            decides = questions_for(case.task, with_optional=False)
+            remedy = (
+                f"{case.task.name} has a required llm check" if decides else "--nasde-without-eval skips the reviews"
+            )
+            findings.problems += [f"{problem}; {remedy}" for problem in error.problems]
 
     def _equal_arms(self) -> Iterator[str]:
         """Only a warning: running one configuration twice is how a team measures its noise."""

@@ -20,6 +20,8 @@ MARKS = {
     "processes_left_running": "the agent left processes running",
     "test_setup_changed": "the agent changed existing tests or test-runner settings",
     "fetched_source": "the agent fetched the task's source, where the fix may be public",
+    "precheck_failed": "precheck.sh failed",
+    "check_could_not_run": "a scored check could not run",
     "patch_cut": "files are missing from the patch",
     "patch_redacted": "a secret was redacted from the patch",
 }
@@ -96,6 +98,8 @@ class Treatment(Record):
     parts: list[Part] = Field(default_factory=list)
     context_tokens: int = 0
     """An estimate of the instructions and skill descriptions that the variant puts before the model."""
+    shows_use: bool = False
+    """Whether the agent reports its tool calls."""
     permission_denials: list[str] = Field(default_factory=list)
 
 

@@ -89,6 +89,11 @@ class Trial:
         """Points by dimension, averaged over the reviews."""
         return {name: score.mean for name, score in self.assessment.dimensions.items()}
 
+    @property
+    def lacks_scores(self) -> bool:
+        """A review or a scored check that should have run did not."""
+        return bool(self.assessment.failed_reviews) or "check_could_not_run" in self.record.marks
+
     def choose_reviews(self, fingerprint: str) -> None:
         """From now on only the reviews with this fingerprint count."""
         (self.folder / REVIEWS).mkdir(exist_ok=True)

@@ -22,7 +22,12 @@ def treatment_of(plan: Plan, run: AgentRun) -> Treatment:
         loaded = run.loaded.get((kind, name), True if uses[kind, name] else None)
         counted = run.shows_use and kind != "plugin"
         parts.append(Part(kind=kind, name=name, loaded=_ANSWERS[loaded], uses=uses[kind, name] if counted else None))
-    return Treatment(parts=parts, context_tokens=plan.context_tokens, permission_denials=run.permission_denials)
+    return Treatment(
+        parts=parts,
+        shows_use=run.shows_use,
+        context_tokens=plan.context_tokens,
+        permission_denials=run.permission_denials,
+    )
 
 
 def missing_treatment(treatment: Treatment) -> InfrastructureError | None:
