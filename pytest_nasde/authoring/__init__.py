@@ -1,0 +1,1 @@
+"""Making benchmarks, and checking that they measure what they claim to."""
