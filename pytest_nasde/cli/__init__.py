@@ -15,6 +15,7 @@ from pytest_nasde.errors import ConfigError, InfrastructureError
 from pytest_nasde.host.text import printable
 
 COMMANDS = (
+    "init",
     "shell",
     "eval",
     "compare",
