@@ -1,12 +1,12 @@
 """Builds a folder that runs aider on any glibc image: Python and git from conda-forge, aider from its own package."""
 
 import shutil
-import tempfile
 from pathlib import Path
 
 from pytest_nasde.agents.install import DOWNLOAD_TIMEOUT_SEC
 from pytest_nasde.errors import Fault, InfrastructureError
 from pytest_nasde.host.programs import run_program
+from pytest_nasde.host.run_state import scratch_folder
 from pytest_nasde.sandboxes.base import Platform
 from pytest_nasde.sandboxes.local import host_platform
 
@@ -40,7 +40,7 @@ def build_name(platform: Platform) -> str:
 def install_aider(version: str, platform: Platform, folder: Path) -> None:
     _create(folder / "runtime", platform, "git")
     library = folder / "runtime/lib/python3.12"
-    with tempfile.TemporaryDirectory(prefix="nasde-") as scratch:
+    with scratch_folder() as scratch:
         python = folder / PYTHON
         if platform != host_platform():
             # Only the same release of Python can write the bytecode, and the target's does not run here.

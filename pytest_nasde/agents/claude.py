@@ -4,7 +4,6 @@ import json
 import shlex
 import shutil
 import sys
-import tempfile
 import zipfile
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
@@ -21,6 +20,7 @@ from pytest_nasde.benchmark.mcp import mcp_json
 from pytest_nasde.benchmark.variant import Variant
 from pytest_nasde.errors import Fault, InfrastructureError
 from pytest_nasde.host.programs import run_program
+from pytest_nasde.host.run_state import scratch_folder
 from pytest_nasde.sandboxes.base import Platform, Tool
 
 DEFAULT_VERSION = "2.1.358"
@@ -102,10 +102,10 @@ class Claude(CliAgent):
 
 def _unpack_sdk(platform: Platform, folder: Path) -> None:
     machine = {"x64": "x86_64", "arm64": "aarch64"}[platform.arch]
-    with tempfile.TemporaryDirectory(prefix="nasde-") as scratch:
+    with scratch_folder() as scratch:
         options = ["--no-deps", "--only-binary=:all:", f"--platform=manylinux_2_17_{machine}", f"--dest={scratch}"]
         command = [sys.executable, "-m", "pip", "download", "--quiet", *options, _BUNDLING_SDK]
         run_program(command, fault=Fault.DOWNLOAD, timeout=install.DOWNLOAD_TIMEOUT_SEC)
-        with zipfile.ZipFile(next(Path(scratch).glob("*.whl"))) as wheel:
+        with zipfile.ZipFile(next(scratch.glob("*.whl"))) as wheel:
             shutil.move(wheel.extract("claude_agent_sdk/_bundled/claude", scratch), folder / "claude")
     (folder / "claude").chmod(0o755)

@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from pytest_nasde.benchmark.variant import Variant
 from pytest_nasde.errors import ConfigError, Fault, InfrastructureError
 from pytest_nasde.host.cache import cache_dir, cached_folder, digest
 from pytest_nasde.host.programs import run_program
+from pytest_nasde.host.run_state import scratch_folder
 
 DOWNLOAD_TIMEOUT_SEC = 1800
 
@@ -41,10 +41,10 @@ def downloaded(key: str, fill: Callable[[Path], object]) -> Path:
 
 def unpack_npm_package(spec: str, into: Path) -> None:
     """npm uses the user's registry settings and verifies the package's checksum. No script of the package is run."""
-    with tempfile.TemporaryDirectory(prefix="nasde-") as scratch:
+    with scratch_folder() as scratch:
         command = ["npm", "pack", spec, "--ignore-scripts", "--loglevel=error", "--logs-max=0", "--cache", "cache"]
-        run_program(command, fault=Fault.DOWNLOAD, cwd=Path(scratch), timeout=DOWNLOAD_TIMEOUT_SEC)
-        archive = next(Path(scratch).glob("*.tgz"))
+        run_program(command, fault=Fault.DOWNLOAD, cwd=scratch, timeout=DOWNLOAD_TIMEOUT_SEC)
+        archive = next(scratch.glob("*.tgz"))
         run_program(["tar", "-xzof", archive, "-C", into, "--strip-components=1"], fault=Fault.DISK)
 
 

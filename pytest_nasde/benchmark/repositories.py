@@ -3,13 +3,13 @@
 import os
 import posixpath
 import re
-import tempfile
 from pathlib import Path
 
 from pytest_nasde.benchmark.files import LITTER
 from pytest_nasde.errors import Fault, InfrastructureError
 from pytest_nasde.host.cache import cached_folder, digest, machine_lock
 from pytest_nasde.host.programs import NEUTRAL_GIT, empty_repository, git, git_line, init_repository, split_paths
+from pytest_nasde.host.run_state import scratch_folder
 
 _FULL_COMMIT = re.compile(r"[0-9a-f]{40}")
 
@@ -70,7 +70,7 @@ def export(repository: Path, commit: str, into: Path, origin: str, subfolder: st
     """Writes the commit's files, with its submodules. `git archive` would drop what is marked export-ignore."""
     into.mkdir(parents=True, exist_ok=True)
     tree = f"{commit}:{subfolder}"
-    with tempfile.TemporaryDirectory(prefix="nasde-") as scratch:
+    with scratch_folder() as scratch:
         git_dir = git_line(repository, "rev-parse", "--absolute-git-dir")
         env = {"GIT_DIR": git_dir, "GIT_WORK_TREE": str(into), "GIT_INDEX_FILE": f"{scratch}/index"}
         settings = ("autocrlf=false", "sparseCheckout=false", "splitIndex=false", "fsmonitor=false", "symlinks=true")

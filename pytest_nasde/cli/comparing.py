@@ -1,6 +1,7 @@
 """What `compare` and `report` share: their options, and the way from jobs to comparisons."""
 
 import argparse
+import gc
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -35,8 +36,10 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def stored_trials(arguments: argparse.Namespace) -> "list[Trial]":
     from pytest_nasde.results.store import Job
 
+    # The records are many small objects that all stay, which the collector would scan over and over.
+    gc.disable()
     folders = dict.fromkeys(job_folder(job, arguments.project_dir) for job in arguments.jobs)
-    return [trial for folder in folders for trial in Job(folder).trials()]
+    return [trial for folder in folders for trial in Job(folder).trials(figures_only=True)]
 
 
 def chosen_variants(arguments: argparse.Namespace, arms: "Arms") -> Sequence[str]:

@@ -16,6 +16,7 @@ from pytest_nasde.host.text import counted, some
 
 ALPHA = 0.05
 _MOVERS_SHOWN = 5
+_NEGLIGIBLE = {"time": 0.5, "cost": 0.00005}
 
 Verdict = Literal["better", "worse", "can't tell"]
 
@@ -169,7 +170,7 @@ def _findings(blocks: Sequence[Block], metrics: Sequence[Metric], rules: Rules) 
         fell = estimate.difference < 0
         chance = float((tested.lower if fell else tested.higher)[column])
         verdict: Verdict = "can't tell"
-        if chance <= rules.alpha + 1e-12 and abs(estimate.difference) > 1e-12:
+        if chance <= rules.alpha + 1e-12 and abs(estimate.difference) > _NEGLIGIBLE.get(metric.kind, 1e-12):
             verdict = "worse" if fell == metric.is_gated else "better"
         interval, power = estimate.interval(), (critical, rules.alpha, rules.tolerance)
         if interval and metric.is_gated:

@@ -83,7 +83,7 @@ def save_baseline(observations: Sequence[Observation], path: Path) -> None:
 def load_arms(path: Path) -> Arms:
     """From a job's folder or a baseline file."""
     if path.is_dir():
-        if trials := Job(path).trials():
+        if trials := Job(path).trials(figures_only=True):
             return arms_of(map(Observation.of, trials))
         raise ConfigError(f"{shown(path)}: holds no stored trials; give a job's folder, or a baseline file")
     try:

@@ -94,7 +94,8 @@ def scratch_folder() -> Iterator[Path]:
         lock = FileLock(folder / "live")
         lock.acquire()
     try:
-        yield folder
+        (folder / "files").mkdir()
+        yield folder / "files"
     finally:
         with machine_lock("scratch"):
             remove_tree(folder)

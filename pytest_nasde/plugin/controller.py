@@ -85,7 +85,10 @@ class Controller:
         """A trial whose worker died is stored as an error, so that it is neither lost nor paid for again."""
         planned = self._planned
         folder = next((Path(folder) for folder, trial in planned.items() if crashitem in trial["tests"]), None)
-        if folder is None or (folder / RESULT).exists():
+        if folder is None:
+            return
+        if (folder / RESULT).exists():
+            self._report_lost_review(Trial.load(folder), report)
             return
         about = planned[str(folder)]
         benchmark, status = self.run.benchmarks[Path(about["root"])], Status(self.run.state, folder)
@@ -99,6 +102,13 @@ class Controller:
         report.nasde_verdict = True  # type: ignore[attr-defined]
         report.when, report.longrepr = "setup", junit.explanation(trial)
         report.user_properties = self.run.properties(trial, crashitem)
+        self._crash = report
+
+    def _report_lost_review(self, trial: Trial, report: pytest.TestReport) -> None:
+        """An error, never a failure: the verdict is stored, though its reviews may not be."""
+        text = f"the pytest worker died after the trial was stored as {trial.outcome}; --nasde-reuse picks it up"
+        report.when, report.longrepr = "setup", text
+        report.user_properties = self.run.properties(trial, report.nodeid)
         self._crash = report
 
     @pytest.hookimpl(trylast=True)
@@ -120,7 +130,7 @@ class Controller:
             job, variants = self.run.job(root), list(benchmark.variants)
             own = {Path(folder): trial for folder, trial in self._planned.items() if trial["root"] == str(root)}
             as_given = sorted(own, key=lambda folder: variants.index(own[folder]["variant"]))
-            if trials := [Trial.load(folder) for folder in as_given if (folder / RESULT).exists()]:
+            if trials := [Trial.load(folder, figures_only=True) for folder in as_given if (folder / RESULT).exists()]:
                 self._trials[job.folder] = trials
         ran = self._trials or any(self._ran.intersection(trial["tests"]) for trial in self._planned.values())
         skipped_all = self._outlook["selected_trials"] and not ran

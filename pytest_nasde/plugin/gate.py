@@ -102,7 +102,9 @@ class Gate:
 
     def _compare(self, planned: Planned) -> list[Comparison]:
         finished = {folder for folder in planned if Path(folder, RESULT).exists()}
-        arms = arms_of(Observation.of(Trial.load(Path(folder))) for folder in planned if folder in finished)
+        arms = arms_of(
+            Observation.of(Trial.load(Path(folder), figures_only=True)) for folder in planned if folder in finished
+        )
         comparisons = self.baseline.compare(arms, self._candidates(list(planned.values())), self.rules)
         missing = Counter(trial["arm"] for folder, trial in planned.items() if folder not in finished)
         for comparison in comparisons:

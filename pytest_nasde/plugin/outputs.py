@@ -61,7 +61,7 @@ class Outputs:
 
         run = self.run
         order = list(dict.fromkeys(name for benchmark in run.benchmarks.values() for name in benchmark.variants))
-        trials = [trial for job in jobs for trial in job.trials()]
+        trials = [trial for job in jobs for trial in job.trials(figures_only=True)]
         trials.sort(
             key=lambda trial: order.index(trial.record.variant) if trial.record.variant in order else len(order)
         )

@@ -70,16 +70,16 @@ def sensitivity(comparison: Comparison) -> Iterator[str]:
     target = comparison.rules.target_drop
     for finding in (finding for finding in comparison.findings if finding.metric.kind in {"pass", "total"}):
         metric = finding.metric
-        drop = (
-            "no drop" if finding.smallest_drop is None else f"a drop of {size(metric, finding.smallest_drop)} or more"
-        )
+        drop = "no drop reliably"
+        if finding.smallest_drop is not None:
+            drop = f"a drop of {_catchable(finding)} or more, 4 times in 5"
         if finding.attempts_needed:
             more = f"catching {size(metric, target)} takes {counted(finding.attempts_needed, 'attempt')} a task"
         elif target > finding.baseline:
             more = f"the baseline is too low to drop by {size(metric, target)}"
         else:
             more = f"not even {MAX_ATTEMPTS:,} attempts a task are known to catch {size(metric, target)}"
-        yield f"In {metric.name} this run could catch {drop}, 4 times in 5; {more}"
+        yield f"In {metric.name} this run could catch {drop}; {more}"
 
 
 def comparison_lines(comparison: Comparison, by: Sequence[str] = ()) -> list[str]:
@@ -125,15 +125,16 @@ def interval_text(finding: Finding) -> str:
     )
 
 
+def _catchable(finding: Finding) -> str:
+    return "-" if finding.smallest_drop is None else size(finding.metric, max(finding.smallest_drop, 0.01))
+
+
 def _added(finding: Finding | None) -> str:
     return f"{signed(finding.metric, finding.difference)} ({interval_text(finding)})" if finding else "-"
 
 
 def _finding_row(finding: Finding) -> list[str]:
     metric = finding.metric
-    catches = (
-        "" if not metric.is_gated else "-" if finding.smallest_drop is None else size(metric, finding.smallest_drop)
-    )
     return [
         metric.name,
         level(metric, finding.baseline),
@@ -141,7 +142,7 @@ def _finding_row(finding: Finding) -> list[str]:
         signed(metric, finding.difference),
         interval_text(finding),
         finding.verdict,
-        catches,
+        _catchable(finding) if metric.is_gated else "",
     ]
 
 

@@ -18,7 +18,7 @@ from pytest_nasde.reports.report import Report
 from pytest_nasde.results.store import PATCH, Trial
 from pytest_nasde.results.summary import grouped
 
-MAX_TRIALS_IN_FULL = 1000
+MAX_TRIALS_IN_FULL = 500
 _PAGE_CHARS = 30_000_000
 _MAX_PART_CHARS = 200_000
 _MAX_STEP_CHARS = 2000
@@ -91,8 +91,8 @@ def html(report: Report) -> str:
             report=report,
             grid={task: grouped(own, lambda trial: trial.record.variant) for task, own in by_task.items()},
             anchors={id(trial): f"trial-{number}" for number, trial in enumerate(shown)},
-            # Fresh objects, so that each trajectory is dropped again once it is written.
-            details=(Details(Trial(trial.folder, trial.record), share) for trial in shown),
+            # Loaded whole one at a time, and dropped again once written.
+            details=(Details(Trial.load(trial.folder), share) for trial in shown),
             profiles=charts.profiles(report.arms),
             scatter=charts.scatter(report.arms),
         )

@@ -1,5 +1,6 @@
 """What model calls cost."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -30,7 +31,7 @@ def total_cost(costs: Iterable[float | None]) -> float | None:
     listed = list(costs)
     if not listed or None in listed:
         return None
-    return float(sum(Decimal(repr(cost)) for cost in listed))
+    return round(math.fsum(cost or 0 for cost in listed), 12)
 
 
 def _at_rates(tokens: Tokens, rates: Price) -> float:

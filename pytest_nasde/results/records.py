@@ -1,6 +1,7 @@
 """The stored form of a trial and of its reviews."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal, Self
 
@@ -116,11 +117,13 @@ class CheckResult(Record):
     detail: str = ""
 
 
-class DimensionScore(Record):
+# Not a model, which is ten times the size: a large job has 100,000 of these.
+@dataclass(slots=True)
+class DimensionScore:
     score: float
     reasoning: str
-    evidence: list[str] = Field(default_factory=list)
-    unfound_evidence: list[str] = Field(default_factory=list)
+    evidence: list[str] = field(default_factory=list)
+    unfound_evidence: list[str] = field(default_factory=list)
 
 
 class ReviewRecord(Record):

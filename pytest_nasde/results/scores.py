@@ -1,14 +1,15 @@
 """A trial's dimension scores, from its checks and its reviews."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from statistics import fmean, stdev
+from statistics import fmean
 
 from pytest_nasde.results.pricing import total_cost
 from pytest_nasde.results.records import ReviewRecord, TrialRecord
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Score:
     maximum: float
     values: Sequence[float]
@@ -22,7 +23,8 @@ class Score:
     @property
     def spread(self) -> float | None:
         """The standard deviation between reviews."""
-        return stdev(self.values) if len(self.values) > 1 else None
+        count = len(self.values)
+        return math.dist(self.values, [self.mean] * count) / math.sqrt(count - 1) if count > 1 else None
 
 
 @dataclass(frozen=True)

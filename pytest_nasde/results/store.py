@@ -1,17 +1,22 @@
 """Jobs and trials on disk."""
 
 import json
+import os
 import re
 import secrets
 import shutil
+from collections import defaultdict
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from pydantic_core import from_json
+
 from pytest_nasde.errors import ConfigError
 from pytest_nasde.host.cache import digest, machine_lock, write_atomically
+from pytest_nasde.results.pricing import total_cost
 from pytest_nasde.results.records import FORMAT_VERSION, Outcome, ReviewRecord, TrialRecord
 from pytest_nasde.results.scores import Assessment, assess
 
@@ -29,10 +34,12 @@ class Trial:
 
     folder: Path
     record: TrialRecord
+    figures_only: bool = False
+    """Long texts are left out and each model's calls are added up, so that thousands of trials fit in memory."""
 
     @classmethod
-    def load(cls, folder: Path) -> Self:
-        return cls(folder, _read(folder / RESULT, TrialRecord, "trial"))
+    def load(cls, folder: Path, *, figures_only: bool = False) -> Self:
+        return cls(folder, _read(f"{folder}/{RESULT}", TrialRecord, figures_only), figures_only)
 
     def save(self) -> None:
         """The record comes last and appears whole: a folder without one is a trial that never ended."""
@@ -71,7 +78,8 @@ class Trial:
     @cached_property
     def reviews(self) -> list[ReviewRecord]:
         """Every review ever made of the trial, under any rubric, failed ones too."""
-        stored = (_read(path, ReviewRecord, "review") for path in (self.folder / REVIEWS).glob("*.json"))
+        paths = (entry.path for entry in _entries(f"{self.folder}/{REVIEWS}") if entry.name.endswith(".json"))
+        stored = (_read(path, ReviewRecord, self.figures_only) for path in paths)
         return sorted(stored, key=lambda review: (review.number, review.started_at))
 
     @cached_property
@@ -143,18 +151,47 @@ class Job:
                 shutil.copyfile(pack.with_suffix(suffix), target.with_suffix(".unfinished"))
                 target.with_suffix(".unfinished").replace(target.with_suffix(suffix))
 
-    def trials(self) -> list[Trial]:
-        return [Trial.load(path.parent) for path in sorted(self.folder.glob(f"*/{RESULT}"))]
+    def trials(self, *, figures_only: bool = False) -> list[Trial]:
+        folders = (self.folder / name for name in sorted(entry.name for entry in _entries(str(self.folder))))
+        return [Trial.load(folder, figures_only=figures_only) for folder in folders if (folder / RESULT).is_file()]
 
 
-def _read(path: Path, model: type[Stored], noun: str) -> Stored:
+def _entries(folder: str) -> list[os.DirEntry[str]]:
     try:
-        data = json.loads(path.read_bytes())
+        return list(os.scandir(folder))
+    except FileNotFoundError:
+        return []
+
+
+def _read(path: str, model: type[Stored], figures_only: bool) -> Stored:
+    try:
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123 - pathlib takes longer than the read
+            data = from_json(file.read())
         if data["format_version"] > FORMAT_VERSION:
             raise ConfigError(f"{path}: was written by a later pytest-nasde; upgrade to read it")
-        return model.model_validate(data)
+        return model.model_validate(_figures(data) if figures_only else data)
     except (OSError, ValueError, KeyError, TypeError) as error:
+        noun = "trial" if model is TrialRecord else "review"
         raise ConfigError(f"{path}: is not a {noun} record of pytest-nasde: {error}") from None
+
+
+def _figures(data: dict[str, Any]) -> dict[str, Any]:
+    by_model = defaultdict(list)
+    for call in data.get("calls", []):
+        by_model[call["model"]].append(call)
+    data["calls"] = [_added_up(calls) for calls in by_model.values()]
+    for score in data.get("scores", {}).values():
+        score.update(reasoning="", evidence=[])
+    data.get("agent", {}).pop("reply", None)
+    data.get("verifier", {}).pop("output_end", None)
+    data.pop("summary", None)
+    return data
+
+
+def _added_up(calls: list[dict[str, Any]]) -> dict[str, Any]:
+    tokens = {kind: sum([call["tokens"].get(kind, 0) for call in calls]) for kind in calls[0]["tokens"]}
+    cost = total_cost([call["cost_usd"] for call in calls])
+    return {"model": calls[0]["model"], "tokens": tokens, "is_sum": True, "cost_usd": cost}
 
 
 def _folder_name(name: str) -> str:

@@ -3,7 +3,6 @@
 They stay git objects, so nothing is copied for a review and no path or link in them can lead anywhere else.
 """
 
-import tempfile
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -15,6 +14,7 @@ from pytest_nasde.benchmark.agent_files import is_agent_file
 from pytest_nasde.benchmark.documents import shown
 from pytest_nasde.errors import Fault, InfrastructureError
 from pytest_nasde.host.programs import NEUTRAL_GIT, empty_repository, git_line, join_paths, run_program, split_paths
+from pytest_nasde.host.run_state import scratch_folder
 from pytest_nasde.results.store import PATCH, Job, Trial
 
 TRAJECTORY_PATH = ".review/trajectory.json"
@@ -51,7 +51,7 @@ class Workspace:
     def write_to(self, folder: Path) -> None:
         """For a reviewer that needs real files. A link becomes a plain file that holds its target's name."""
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix="nasde-") as scratch:
+        with scratch_folder() as scratch:
             env = {"GIT_INDEX_FILE": f"{scratch}/index", "GIT_WORK_TREE": str(folder)}
             self.git("-c", "core.symlinks=false", "read-tree", "--reset", "-u", self.end, env=env)
 
@@ -91,11 +91,11 @@ def open_workspace(trial: Trial, trajectory: bytes | None = None) -> Iterator[Wo
     pack = Job(trial.folder.parent).tree_file(start).absolute()
     if not pack.exists():
         raise InfrastructureError(Fault.REVIEW, f"the starting tree {shown(pack)} is missing; keep it with the job")
-    with tempfile.TemporaryDirectory(prefix="nasde-") as scratch:
+    with scratch_folder() as scratch:
         Path(scratch, "pack").mkdir()
         for suffix in (".pack", ".idx"):
             Path(scratch, "pack", f"pack-{start}{suffix}").symlink_to(pack.with_suffix(suffix))
-        env = {**NEUTRAL_GIT, "GIT_DIR": str(empty_repository()), "GIT_OBJECT_DIRECTORY": scratch}
+        env = {**NEUTRAL_GIT, "GIT_DIR": str(empty_repository()), "GIT_OBJECT_DIRECTORY": str(scratch)}
         env["GIT_INDEX_FILE"] = f"{scratch}/index"
         untouched = Workspace(start, start, [], env)
         changed = [change.path for change in trial.record.changes if change.in_patch]

@@ -15,6 +15,7 @@ from pytest_nasde.host.run_state import RunState
 from pytest_nasde.sandboxes.listing import Changes, Listing
 
 ROOT = "0"
+KILLED = 137
 
 Sink = Callable[[bytes], object]
 
@@ -159,6 +160,6 @@ def administer(sandbox: Sandbox, script: str, *, stdin: bytes = b"", user: str |
     done = sandbox.exec(script, user=user, cwd=cwd, stdin=stdin)
     if done.exit_code:
         said = last_lines(done.stderr, 5)
-        kind = Fault.DISK if "No space left" in said else Fault.SETUP
+        kind = Fault.DISK if "No space left" in said else Fault.ENGINE if done.exit_code == KILLED else Fault.SETUP
         raise InfrastructureError(kind, f"preparing the sandbox failed with exit code {done.exit_code}: {said}")
     return done.stdout

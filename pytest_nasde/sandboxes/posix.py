@@ -12,12 +12,11 @@ from pytest_nasde.benchmark.files import File
 from pytest_nasde.errors import Fault, InfrastructureError
 from pytest_nasde.host.programs import join_paths, last_lines
 from pytest_nasde.sandboxes import archives
-from pytest_nasde.sandboxes.base import ROOT, Finished, Layout, Sink, Stop, administer
+from pytest_nasde.sandboxes.base import KILLED, ROOT, Finished, Layout, Sink, Stop, administer
 from pytest_nasde.sandboxes.listing import MAX_LISTING_BYTES, Changes, Listing, compare, find_script, read_listing
 from pytest_nasde.sandboxes.processes import LIST_PROCESSES, Process, descends_from, read_processes, started_since
 from pytest_nasde.sandboxes.shell import STDERR, STDOUT, Channel, Shell
 
-KILLED = 137
 # For our own commands, which end at once unless the engine hangs.
 _PATIENCE_SEC = 900
 
