@@ -40,6 +40,8 @@ class Plan:
     equipment: Equipment = field(default_factory=Equipment)
     context_tokens: int = 0
     max_attempts: int | None = None
+    model_urls: Sequence[str] = ()
+    """What the agent must reach however the task restricts the network."""
     identity: object = None
     """Anything else, JSON-like, that makes this configuration differ from another."""
 

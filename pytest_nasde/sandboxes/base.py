@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol, runtime_checkable
+from typing import Literal, Protocol, runtime_checkable
 
 from pytest_nasde.benchmark.files import File
 from pytest_nasde.benchmark.plugins import Plugin
@@ -87,6 +87,15 @@ class Finished:
     """The names of processes that outlived a command that had a timeout."""
 
 
+@dataclass(frozen=True)
+class NetworkPolicy:
+    mode: Literal["public", "no-network", "allowlist"]
+    allowed_hosts: Sequence[str] = ()
+    """Hosts, `*.suffix` patterns, addresses and CIDR ranges, on any port."""
+    model_urls: Sequence[str] = ()
+    """Open in every mode, each on its own port only."""
+
+
 class Sandbox(Protocol):
     layout: Layout
     start_key: str
@@ -122,6 +131,22 @@ class Sandbox(Protocol):
         """How many processes the kernel has killed here for using too much memory."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class HasServices(Protocol):
+    """What a sandbox adds for a task with sidecars."""
+
+    def service(self, name: str) -> Sandbox:
+        """The running compose service, or this sandbox for `main`. It is closed with this sandbox."""
+
+
+@runtime_checkable
+class Restricts(Protocol):
+    """What a sandbox adds for network modes. It starts under the task's baseline."""
+
+    def use_network(self, policy: NetworkPolicy) -> None:
+        """Holds from now on. Connections made under another policy are cut."""
 
 
 class SandboxFactory(Protocol):
