@@ -16,6 +16,7 @@ from pytest_nasde.host.text import printable
 
 COMMANDS = (
     "init",
+    "mine",
     "shell",
     "eval",
     "compare",
