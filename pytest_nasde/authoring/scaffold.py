@@ -22,11 +22,7 @@ def toml_file(path: str, tables: Mapping[str, Any], comment: str = "") -> File:
 
 
 def project_files(root: Path, default_variant: str) -> list[File]:
-    settings = {
-        "project": {"name": root.name},
-        "defaults": {"variant": default_variant},
-        "docker": {"base_image": "python:3.12"},
-    }
+    settings = {"project": {"name": root.name}, "defaults": {"variant": default_variant}}
     return [toml_file("nasde.toml", settings), File(".gitignore", b".env\n__pycache__/\n")]
 
 

@@ -6,6 +6,7 @@ It imports the rest of the package inside `run`, so that `--help` is instant.
 
 import argparse
 import importlib
+import keyword
 import signal
 import sys
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from pytest_nasde.host.text import printable
 COMMANDS = (
     "init",
     "mine",
+    "import",
     "shell",
     "eval",
     "compare",
@@ -32,7 +34,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name in COMMANDS:
-        module = importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
+        stem = name.replace("-", "_") + "_" * keyword.iskeyword(name)
+        module = importlib.import_module(f"{__name__}.{stem}")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.set_defaults(run=module.run)
         module.configure(command)

@@ -1,0 +1,1 @@
+"""Turns other tools' tasks into ours, and names what cannot be carried over."""
