@@ -7,6 +7,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from pytest_nasde.errors import Fault, InfrastructureError
+from pytest_nasde.sandboxes.endpoint import engine_address
 
 if TYPE_CHECKING:
     from docker import APIClient
@@ -39,8 +40,8 @@ def engine_problem() -> str | None:
 
 
 def is_local() -> bool:
-    with engine() as api:
-        return api.base_url.startswith("http+docker://local")
+    with engine():
+        return engine_address().is_local
 
 
 def find_image(name: str) -> dict[str, Any] | None:
@@ -99,4 +100,4 @@ def has_file(container: str, path: str) -> bool:
 def _client(host: str | None) -> "APIClient":
     import docker
 
-    return docker.from_env(timeout=300).api
+    return docker.APIClient(engine_address().plain_url(), timeout=300)

@@ -12,9 +12,9 @@ from pytest_nasde.sandboxes.base import administer
 from pytest_nasde.sandboxes.docker import Docker
 from pytest_nasde.sandboxes.engine import engine
 from pytest_nasde.sandboxes.local import Local
+from pytest_nasde.testing import STARTING_FILES, SandboxContract, starter
 from tests.rig.bench import Bench, write
 from tests.rig.parts import BARE_IMAGE, IMAGE, require_sandbox
-from tests.sandboxes.contract import STARTING_FILES, SandboxContract, starter
 
 
 def task_folder(tmp_path_factory, image=IMAGE, **tables):
@@ -66,12 +66,12 @@ class TestDockerOnBusybox(TestDocker):
 
 
 class TestBubblewrap(SandboxContract):
-    @pytest.fixture(scope="class")
+    factory = Local(allow_unconfined=True)
+
+    @pytest.fixture(scope="class", autouse=True)
     @classmethod
-    def start(cls, tmp_path_factory):
+    def confinement(cls):
         require_sandbox("local")
-        with starter(Local(), task_folder(tmp_path_factory)) as start:
-            yield start
 
     def test_closing_leaves_no_process_and_no_file(self, start, tmp_path):
         with closing(start()) as sandbox:
@@ -98,16 +98,10 @@ class TestBubblewrap(SandboxContract):
 class TestUnconfined(TestBubblewrap):
     @pytest.fixture(scope="class", autouse=True)
     @classmethod
-    def without_bubblewrap(cls):
+    def confinement(cls):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(bubblewrap, "works", lambda: False)
             yield
-
-    @pytest.fixture(scope="class")
-    @classmethod
-    def start(cls, tmp_path_factory, without_bubblewrap):
-        with starter(Local(allow_unconfined=True), task_folder(tmp_path_factory)) as start:
-            yield start
 
 
 @pytest.mark.parametrize(("name", "factory"), [("docker", Docker()), ("local", Local())])

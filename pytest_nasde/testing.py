@@ -1,27 +1,33 @@
-"""What every sandbox must do. A subclass supplies the class-scoped fixture `start`, which gives a new sandbox."""
+"""What every sandbox must do, as tests. Subclass `SandboxContract` and set its `factory`."""
 
 import os
 import random
 import secrets
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import ClassVar
 
 import pytest
 
-from pytest_nasde.benchmark.files import File
+from pytest_nasde.benchmark.files import File, write_folder
 from pytest_nasde.benchmark.project import load_project
 from pytest_nasde.benchmark.sources import pin_source
 from pytest_nasde.benchmark.task import load_task
 from pytest_nasde.errors import Findings
 from pytest_nasde.host.run_state import RunState
-from pytest_nasde.sandboxes.base import SandboxRequest, Stop, administer
+from pytest_nasde.sandboxes.base import Sandbox, SandboxFactory, SandboxRequest, Stop, administer
 from pytest_nasde.sandboxes.choice import sweep
 
+Start = Callable[[], Sandbox]
+
+STARTING_FILES = dict.fromkeys(["same", "deleted", "mode", "stealthy", "old/file"], "A")
 NOISE = random.Random(0).randbytes(3_000_000)
 ODD_NAMES = ["a b", "-rf", "é", "line\nbreak", "back\\nslash", "st*r", "'$(x)\"", "long" * 50, os.fsdecode(b"\xff")]
 
 
 @contextmanager
-def starter(factory, folder):
+def starter(factory: SandboxFactory, folder: Path) -> Iterator[Start]:
     """Gives a function that starts a sandbox for the task in `folder`."""
     findings, run = Findings(), RunState.begin()
     task = load_task(folder, load_project(folder.parents[1], findings), findings)
@@ -31,20 +37,35 @@ def starter(factory, folder):
         sweep(run)
 
 
-def is_running(sandbox, pid_file):
+def is_running(sandbox: Sandbox, pid_file: str) -> bool:
     pid = int(sandbox.exec(f"cat {pid_file}").stdout)
     return sandbox.exec(f"grep -q '^State:.[^ZX]' /proc/{pid}/status").exit_code == 0
 
 
 class SandboxContract:
+    factory: ClassVar[SandboxFactory]
+    image: ClassVar[str] = "python:3.12"
+
     @pytest.fixture(scope="class")
     @classmethod
-    def sandbox(cls, start):
+    def start(cls, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Start]:
+        """Starts a new sandbox whose working directory holds `STARTING_FILES`."""
+        folder = tmp_path_factory.mktemp("benchmark") / "tasks/contract"
+        settings = f'[nasde.source]\npath = "start"\n[nasde.local]\n[nasde.docker]\nbase_image = "{cls.image}"\n'
+        texts = {"task.toml": settings, "instruction.md": "Nothing.", "tests/test.sh": "true"}
+        texts |= {f"start/{path}": text for path, text in STARTING_FILES.items()}
+        write_folder((File(path, text.encode()) for path, text in texts.items()), folder)
+        with starter(cls.factory, folder) as start:
+            yield start
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def sandbox(cls, start: Start) -> Iterator[Sandbox]:
         with closing(start()) as sandbox:
             yield sandbox
 
     @pytest.fixture
-    def folder(self, sandbox):
+    def folder(self, sandbox: Sandbox) -> str:
         path = f"{sandbox.layout.workdir}/{secrets.token_hex(4)}"
         administer(sandbox, f"mkdir {path}")
         return path
@@ -52,38 +73,38 @@ class SandboxContract:
     @pytest.mark.parametrize(
         ("command", "code"), [("true", 0), ("exit 255", 255), ("no-such-program", 127), ("if", 2), ("kill -9 $$", 137)]
     )
-    def test_gives_the_exit_code(self, sandbox, command, code):
+    def test_gives_the_exit_code(self, sandbox: Sandbox, command: str, code: int) -> None:
         for timeout in (None, 60):
             done = sandbox.exec(command, timeout=timeout)
             assert (done.exit_code, done.timed_out, list(done.left_running)) == (code, False, [])
 
-    def test_keeps_the_two_outputs_apart(self, sandbox):
+    def test_keeps_the_two_outputs_apart(self, sandbox: Sandbox) -> None:
         for _ in range(20):
             done = sandbox.exec("printf 'out\\036'; printf err >&2")
             assert (done.stdout, done.stderr) == (b"out\x1e", b"err")
 
-    def test_carries_large_binary_data_both_ways(self, sandbox):
+    def test_carries_large_binary_data_both_ways(self, sandbox: Sandbox) -> None:
         assert sandbox.exec("cat", stdin=NOISE).stdout == NOISE
         assert sandbox.exec("cat >&2", stdin=NOISE).stderr == NOISE
 
-    def test_unread_input_is_never_run(self, sandbox, folder):
+    def test_unread_input_is_never_run(self, sandbox: Sandbox, folder: str) -> None:
         assert sandbox.exec("true", stdin=f"touch {folder}/ran\n".encode() * 20_000).exit_code == 0
         assert sandbox.exec(f"cat; ls {folder}").stdout == b""
 
-    def test_variables_and_folder_hold_for_one_command(self, sandbox, folder):
+    def test_variables_and_folder_hold_for_one_command(self, sandbox: Sandbox, folder: str) -> None:
         value, show = "it's $HOME\n`é`", 'printf "%s|%s" "$ONCE" "$PWD"'
         assert sandbox.exec(show, env={"ONCE": value}, cwd=folder).stdout.decode() == f"{value}|{folder}"
         assert sandbox.exec(show).stdout.decode() == f"|{sandbox.layout.workdir}"
 
-    def test_a_missing_folder_runs_nothing(self, sandbox, folder):
+    def test_a_missing_folder_runs_nothing(self, sandbox: Sandbox, folder: str) -> None:
         done = sandbox.exec("echo ran", cwd=f"{folder}/missing")
         assert done.exit_code != 0 and done.stdout == b""
 
-    def test_says_where_things_are(self, sandbox):
+    def test_says_where_things_are(self, sandbox: Sandbox) -> None:
         for name, path in sandbox.layout.variables.items():
             assert sandbox.exec(f'printf %s "${name}"').stdout.decode() == path
 
-    def test_a_timeout_kills_every_descendant_and_spares_earlier_services(self, sandbox, folder):
+    def test_a_timeout_kills_every_descendant_and_spares_earlier_services(self, sandbox: Sandbox, folder: str) -> None:
         sandbox.exec("sleep 300 >/dev/null 2>&1 & echo $! >service", cwd=folder)
         command = """
             trap '' TERM HUP
@@ -98,10 +119,12 @@ class SandboxContract:
         ]
 
     @pytest.mark.parametrize("timeout", [0, 0.0001])
-    def test_no_time_at_all_is_a_timeout(self, sandbox, timeout):
+    def test_no_time_at_all_is_a_timeout(self, sandbox: Sandbox, timeout: float | None) -> None:
         assert sandbox.exec("sleep 5", timeout=timeout).timed_out
 
-    def test_a_server_that_keeps_writing_survives_and_stays_out_of_later_output(self, sandbox, folder):
+    def test_a_server_that_keeps_writing_survives_and_stays_out_of_later_output(
+        self, sandbox: Sandbox, folder: str
+    ) -> None:
         server = "while [ ! -e stop ]; do head -c 99999 /dev/zero || exit; echo e >&2; echo >>beats; sleep 0.05; done"
         assert sandbox.exec(f"({server}) &", cwd=folder, timeout=30).left_running
         wait = ': >beats; until [ "$(wc -l <beats)" -ge 8 ]; do sleep 0.05; done; touch stop; sleep 0.3; echo mine'
@@ -109,15 +132,15 @@ class SandboxContract:
         assert (done.stdout, done.stderr, list(done.left_running)) == (b"mine\n", b"", [])
 
     @pytest.mark.parametrize("timeout", [None, 60])
-    def test_a_sink_can_stop_its_command(self, sandbox, folder, timeout):
-        def enough(data):
+    def test_a_sink_can_stop_its_command(self, sandbox: Sandbox, folder: str, timeout: float | None) -> None:
+        def enough(data: bytes) -> None:
             raise Stop
 
         done = sandbox.exec("echo $$ >pid; echo go; exec sleep 300", cwd=folder, stdout=enough, timeout=timeout)
         assert done.exit_code != 0 and not done.timed_out
         assert not is_running(sandbox, f"{folder}/pid")
 
-    def test_outlives_an_agent_that_kills_every_shell(self, start):
+    def test_outlives_an_agent_that_kills_every_shell(self, start: Start) -> None:
         # Only processes that carry this sandbox's own variable, since there may be no namespace around them.
         command = """
             for p in $(grep -la "NASDE_LOGS=$NASDE_LOGS" /proc/[0-9]*/environ 2>/dev/null | cut -d/ -f3); do
@@ -131,7 +154,7 @@ class SandboxContract:
                 assert (done.exit_code, done.timed_out) == (137, False)
                 assert sandbox.exec("echo alive").stdout == b"alive\n"
 
-    def test_files_come_back_as_they_went_in(self, sandbox, folder):
+    def test_files_come_back_as_they_went_in(self, sandbox: Sandbox, folder: str) -> None:
         files = [File(f"odd/{name}", os.fsencode(name)) for name in ODD_NAMES]
         files += [File("noise", NOISE), File("empty", b""), File("deep/er/run", b"#!/bin/sh\n", executable=True)]
         files += [File("link", b"/etc/passwd", is_link=True), File("dangling", b"../nowhere", is_link=True)]
@@ -139,22 +162,22 @@ class SandboxContract:
         assert sandbox.changes(folder).written == {file.path: len(file.content) for file in files}
         assert set(sandbox.download(folder, [file.path for file in files], limit=10**7)) == set(files)
 
-    def test_an_upload_replaces_a_link_instead_of_writing_through_it(self, sandbox, folder):
+    def test_an_upload_replaces_a_link_instead_of_writing_through_it(self, sandbox: Sandbox, folder: str) -> None:
         administer(sandbox, "echo old >target; ln -s target link", cwd=folder)
         sandbox.upload([File(f"{folder}/link", b"new\n")])
         assert sandbox.exec("cat target link", cwd=folder).stdout == b"old\nnew\n"
 
-    def test_downloads_only_files_and_links(self, sandbox, folder):
+    def test_downloads_only_files_and_links(self, sandbox: Sandbox, folder: str) -> None:
         administer(sandbox, "mkfifo pipe; mkdir dir; echo x >dir/inner; echo same >one; ln one two", cwd=folder)
         files = sandbox.download(folder, ["pipe", "missing", "dir", "one", "two"], limit=1000)
         assert set(files) == {File("one", b"same\n"), File("two", b"same\n")}
 
-    def test_a_download_keeps_to_its_limit_and_cuts_no_file(self, sandbox, folder):
+    def test_a_download_keeps_to_its_limit_and_cuts_no_file(self, sandbox: Sandbox, folder: str) -> None:
         administer(sandbox, "echo 12345 >a; echo 12345 >b; head -c 5000000 /dev/zero >big", cwd=folder)
         assert list(sandbox.download(folder, ["a", "b", "big"], limit=11)) == [File("a", b"12345\n")]
         assert len(list(sandbox.download(folder, ["a", "b"], limit=12))) == 2
 
-    def test_finds_every_kind_of_change(self, start):
+    def test_finds_every_kind_of_change(self, start: Start) -> None:
         with closing(start()) as sandbox:
             root = sandbox.layout.workdir
             before = sandbox.changes(root)
@@ -170,15 +193,12 @@ class SandboxContract:
         assert list(changes.deleted) == ["deleted", "old/file"]
         assert "mode" in changes.altered and "stealthy" in changes.written and "same" not in changes.altered
 
-    def test_a_missing_folder_has_no_files(self, sandbox, folder):
+    def test_a_missing_folder_has_no_files(self, sandbox: Sandbox, folder: str) -> None:
         assert sandbox.changes(f"{folder}/missing").written == {}
 
-    def test_sandboxes_share_nothing_and_close_twice(self, start, sandbox, folder):
+    def test_sandboxes_share_nothing_and_close_twice(self, start: Start, sandbox: Sandbox, folder: str) -> None:
         with closing(start()) as other:
             assert other.start_key == sandbox.start_key
             assert other.exec(f"test -e {folder.rpartition('/')[2]}").exit_code == 1
             other.close()
         assert sandbox.exec(f"test -d {folder}").exit_code == 0
-
-
-STARTING_FILES = dict.fromkeys(["same", "deleted", "mode", "stealthy", "old/file"], "A")
