@@ -121,6 +121,7 @@ def test_bad_files_are_named_and_good_ones_imported_once(tmp_path, capsys):
         "unclosed": ("---\nname: x\nGo.\n", llm),
         "twice": ("---\nname: a\nname: b\n---\nGo.\n", llm),
         "misspelt": ("Go.", "---\ntype: regex\npattern: a\nmacth: not_contains\n---\n"),
+        "type": ("Go.", "---\ntype: Regex\npattern: a\n---\n"),
         "pattern": ("Go.", "---\ntype: regex\npattern: (\n---\n"),
         "nothing": ("Go.", "---\ntype: baseline\n---\n"),
     }
@@ -129,7 +130,7 @@ def test_bad_files_are_named_and_good_ones_imported_once(tmp_path, capsys):
     assert main(["import", "evals", "--into=bench"]) == 4
     errors = capsys.readouterr().err
     expected = ("never closed", "line 3: the key 'name'", "did you mean match", "not a regular expr", "has no grader")
-    assert [text for text in expected if text not in errors] == []
+    assert [text for text in (*expected, "mean 'regex'") if text not in errors] == []
     assert [path.name for path in tmp_path.glob("bench/tasks/*")] == ["good"]
 
     instruction = tmp_path / "bench/tasks/good/instruction.md"

@@ -2,11 +2,11 @@
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import Field
 
-from pytest_nasde.authoring.importers.draft import Destination, Draft, read_table
+from pytest_nasde.authoring.importers.draft import Destination, Draft, no_slip_of, read_table
 from pytest_nasde.authoring.importers.reading import read_yaml
 from pytest_nasde.benchmark import repositories
 from pytest_nasde.benchmark.documents import Table, Texts, Word, shown
@@ -18,7 +18,7 @@ _PROGRAM = re.compile(r"(?:\w+=\S*\s+)*([A-Za-z][\w.+-]*)(?:\s|$)")
 
 
 class Judge(Table):
-    type: Word
+    type: Annotated[Word, no_slip_of(_KEYS)]
     command: Word | None = None
     pattern: str | None = None
     files: Texts | None = None

@@ -3,12 +3,16 @@
 import os
 import re
 import tempfile
+import unicodedata
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pydantic import AfterValidator
+
 from pytest_nasde.authoring.scaffold import toml_file
-from pytest_nasde.benchmark.documents import T, shown, validate
+from pytest_nasde.benchmark.documents import T, closest, shown, validate
 from pytest_nasde.benchmark.files import File, write_folder
 from pytest_nasde.benchmark.folders import tasks_folder
 from pytest_nasde.benchmark.project import Project
@@ -68,6 +72,17 @@ class Draft:
                 renamed = (text.replace(f"{shown(folder)}/", "as ") for text in error.problems)
                 raise ConfigError(*(f"{shown(self.origin)}: {text}" for text in renamed)) from None
         return files
+
+
+def no_slip_of(known: Collection[str]) -> AfterValidator:
+    """A type that we do not know is left out with a note, but a misspelt one has to be corrected."""
+
+    def check(kind: str) -> str:
+        if kind not in known and (meant := closest(unicodedata.normalize("NFKC", kind), known, 0.8)):
+            raise ValueError(f"is unknown; did you mean {meant!r}?")
+        return kind
+
+    return AfterValidator(check)
 
 
 def read_table(data: object, model: type[T], where: str, notes: list[str]) -> T:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from pytest_nasde.authoring.importers.draft import no_slip_of
 from pytest_nasde.benchmark.documents import Count, Positive, Table, Word
 
 Check = dict[str, Any]
@@ -28,7 +29,7 @@ NamedCall = Annotated[Call, BeforeValidator(lambda call: {"tool": call} if isins
 
 
 class Grader(Table):
-    type: Word
+    type: Annotated[Word, no_slip_of(("regex", "tool_used", "tool_order", "file_exists", "llm", "baseline"))]
     name: Word | None = None
     weight: Positive = 1
     arm: Literal["with-only", "both"] | None = None
