@@ -19,6 +19,7 @@ COMMANDS = (
     "init",
     "mine",
     "import",
+    "install-skills",
     "shell",
     "eval",
     "compare",
