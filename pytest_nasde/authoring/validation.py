@@ -1,4 +1,4 @@
-"""What shows that a task is sound: trials of its solution and of no work, and an instruction that gives nothing away."""
+"""What shows that a task is sound: oracle and nop trials, and an instruction that gives nothing away."""
 
 import re
 from collections.abc import Iterator

@@ -23,15 +23,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--eval-repetitions", type=count, metavar="N", help="Reviews per trial. Also covers oracle and nop."
     )
     parser.add_argument("--max-concurrent-eval", type=count, default=4, metavar="N", help="Trials reviewed at once.")
+    parser.add_argument("--with-opik", action="store_true", help="Upload the job to Opik afterwards.")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from pytest_nasde.benchmark.project import load_project
     from pytest_nasde.host.threads import in_parallel
+    from pytest_nasde.reports.opik import upload
+    from pytest_nasde.reports.opik_server import Server
     from pytest_nasde.reports.scores import score_lines
     from pytest_nasde.results.store import Job
     from pytest_nasde.sandboxes.choice import own_run
 
     job = Job(job_folder(arguments.job, arguments.project_dir))
+    root = benchmark_root(arguments.project_dir, job.folder)
+    # Before any review is paid for.
+    server = Server.configured(load_project(root, Findings())) if arguments.with_opik else None
     with own_run() as state:
         work = _plan(arguments, job.trials(), state)
         missing = sum(len(reviewing.missing(trial)) for reviewing, trial in work)
@@ -40,7 +47,10 @@ def run(arguments: argparse.Namespace) -> int:
         in_parallel(lambda pair: pair[0].complete(pair[1]), work, arguments.max_concurrent_eval)
     trials = job.trials()
     print("\n".join(score_lines(trials)))
-    return int(any(trial.assessment.failed_reviews for trial in trials))
+    arrived, lines = upload(job, server, root) if server else (True, [])
+    for line in lines:
+        print(line)
+    return int(not arrived or any(trial.assessment.failed_reviews for trial in trials))
 
 
 def _plan(arguments: argparse.Namespace, trials: "list[Trial]", state: "RunState") -> "list[tuple[Reviewing, Trial]]":

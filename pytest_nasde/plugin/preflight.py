@@ -1,8 +1,7 @@
 """The second step of preflight: whether the selected trials can run. Nothing has been built or paid for yet."""
 
 import shutil
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections import Counter
 from pathlib import Path
 from typing import TypedDict
 
@@ -14,7 +13,7 @@ from pytest_nasde.benchmark.documents import shown
 from pytest_nasde.benchmark.sources import pin_source
 from pytest_nasde.benchmark.variant import Variant
 from pytest_nasde.errors import ConfigError, Findings
-from pytest_nasde.host.text import counted, some
+from pytest_nasde.host.text import counted
 from pytest_nasde.plugin import cases
 from pytest_nasde.plugin.cases import Case
 from pytest_nasde.plugin.options import only_looks
@@ -22,8 +21,9 @@ from pytest_nasde.plugin.run import Run
 from pytest_nasde.plugin.spending import forecast_line
 from pytest_nasde.reviewers.choice import choose_reviewer
 from pytest_nasde.trial.admission import unpriced_problem
+from pytest_nasde.trial.arms import Arms
 from pytest_nasde.trial.checks.llm import questions_for
-from pytest_nasde.trial.spec import check_pairing, check_task, configuration_fingerprint
+from pytest_nasde.trial.spec import check_pairing, check_task
 
 FINDINGS_KEY = "preflight"
 
@@ -56,7 +56,7 @@ class Preflight:
     def __init__(self, run: Run) -> None:
         self.run = run
         self._sandboxes: dict[Path, str] = {}
-        self._arms: defaultdict[tuple[Path, str], list[tuple[Case, Plan]]] = defaultdict(list)
+        self._arms = Arms()
         self._reviewers: dict[Path, str] = {}
         self._checked_tasks: set[Path] = set()
 
@@ -110,7 +110,7 @@ class Preflight:
         for item, case in pairs.values():
             self._check_trial(item, case, findings)
             self._check_reviewer(item, case, findings)
-        findings.warnings += self._equal_arms()
+        findings.warnings += self._arms.warnings()
         for job in jobs if not findings.problems else []:
             try:
                 job.create()
@@ -137,7 +137,7 @@ class Preflight:
                 agent = choose_agent(variant)
                 plan = agent.plan(task, variant)
                 findings.problems += check_pairing(task, variant, plan) if own_task else []
-                self._arms[task.folder, configuration_fingerprint(variant, agent, plan)].append((case, plan))
+                self._arms.add(task, variant, agent, plan)
             self._check_price(variant, plan, findings)
             if plan.max_attempts and self.run.config.option.nasde_attempts > plan.max_attempts:
                 findings.problems.append(
@@ -176,18 +176,6 @@ class Preflight:
                 f"{case.task.name} has a required llm check" if decides else "--nasde-without-eval skips the reviews"
             )
             findings.problems += [f"{problem}; {remedy}" for problem in error.problems]
-
-    def _equal_arms(self) -> Iterator[str]:
-        """Only a warning: running one configuration twice is how a team measures its noise."""
-        tasks = defaultdict(list)
-        for (case, plan), *others in self._arms.values():
-            if others:
-                names = " and ".join(own.variant.name for own, _ in [(case, plan), *others])
-                tasks[names, bool(case.task.config.nasde.plugin and plan.equipment.plugins)].append(case.task.name)
-        for (names, has_plugin), own in tasks.items():
-            remedy = "the task's plugin reaches each, so set plugins = false in the arm that should lack it"
-            remedy = remedy if has_plugin else "check that the change you meant to test is in one of them"
-            yield f"{names} are the same configuration on {some(own)}; {remedy}"
 
     def _header(self, trials: dict[str, PlannedTrial], selected: list[Case]) -> list[str]:
         if not trials:

@@ -1,0 +1,205 @@
+"""Runs every check of a benchmark, and words the result."""
+
+import shutil
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from pytest_nasde.agents.base import Plan
+from pytest_nasde.authoring.check import answers, files, tables, verdicts
+from pytest_nasde.authoring.check.search import Sightings, search
+from pytest_nasde.authoring.check.subject import Subject
+from pytest_nasde.authoring.keyless import plan_without_keys, unset_variable
+from pytest_nasde.authoring.validation import trial_of
+from pytest_nasde.benchmark.files import files_digest
+from pytest_nasde.benchmark.folders import jobs_folder
+from pytest_nasde.benchmark.loading import Benchmark
+from pytest_nasde.benchmark.sources import pin_source
+from pytest_nasde.benchmark.variant import Variant
+from pytest_nasde.errors import ConfigError, Findings, InfrastructureError
+from pytest_nasde.host.cache import digest
+from pytest_nasde.host.run_state import RunState, scratch_folder
+from pytest_nasde.host.text import counted, some, table
+from pytest_nasde.host.threads import in_parallel
+from pytest_nasde.results.store import Job, Trial
+from pytest_nasde.reviewers.choice import choose_reviewer
+from pytest_nasde.reviewers.cli import CliReviewer
+from pytest_nasde.sandboxes.base import SandboxFactory
+from pytest_nasde.sandboxes.choice import choose_sandbox
+from pytest_nasde.trial.arms import Arms
+from pytest_nasde.trial.spec import check_pairing, check_task
+from pytest_nasde.trial.visit import visited
+
+_COLUMNS = ("sandbox", "oracle", "nop", "image")
+
+
+class Audit:
+    def __init__(self, benchmark: Benchmark, run: RunState, findings: Findings) -> None:
+        self.benchmark, self.run, self.findings = benchmark, run, findings
+        self.subjects = [Subject(task) for task in benchmark.tasks.values()]
+        self._plans: dict[tuple[str, Subject], Plan] = {}
+        self._unchecked: list[str] = []
+        self._is_static = True
+
+    @property
+    def has_faults(self) -> bool:
+        return any(findings.problems for findings in self._all_findings())
+
+    def read_files(self) -> None:
+        arms = Arms()
+        for subject in self.subjects:
+            self._preflight(subject)
+            files.check_rubric(subject)
+            files.check_refs(subject)
+            for variant in self.benchmark.variants.values():
+                if variant.covers(subject.task):
+                    self._plan(subject, variant, arms)
+            self._check_staged(subject)
+        self.findings.warnings += arms.warnings()
+        for variant in self.benchmark.variants.values():
+            self.findings.warnings += files.moving_refs(variant)
+        with self.findings.gathering():
+            if isinstance(reviewer := choose_reviewer(self.benchmark.project), CliReviewer):
+                self.findings.problems += [f"{reviewer.where}.{problem}" for problem in reviewer.problems()]
+
+    def run_trials(self, sandbox_option: str | None, repeats: int, workers: int) -> None:
+        self._is_static = False
+        if repeats == 1:
+            self._unchecked.append("whether the verdicts repeat, because of --repeats 1")
+        ready = {subject: chosen for subject in self.subjects if (chosen := self._sandboxes(subject, sandbox_option))}
+        arms = [(subject, variant) for subject in ready for variant in verdicts.variants_to_try(subject)]
+        kept = Job(jobs_folder(self.benchmark.project.root) / Job.new_name())
+        with scratch_folder() as scratch:
+            job = Job(scratch / "job")
+            job.create()
+
+            def attempt(planned: tuple[Subject, str, int]) -> Trial:
+                subject, variant, number = planned
+                return trial_of(verdicts.unpaid(subject.task), variant, number, self.run, job, sandbox_option)
+
+            # Every task's first trial comes early, so that the workers build different images.
+            planned = [(*arm, number) for number in range(1, repeats + 1) for arm in arms]
+            planned.sort(key=lambda own: (own[2], own[1] == "nop"))
+            trials = dict(zip(planned, in_parallel(attempt, planned, workers), strict=True))
+            for subject, variant in arms:
+                own = [trials[subject, variant, number] for number in range(1, repeats + 1)]
+                verdicts.judge(subject, variant, own, kept.folder)
+            for trial in (trial for subject in ready for trial in subject.evidence):
+                _keep(trial, job, kept)
+            self._search_images(ready, workers)
+            # It reads the solution's patch, which goes with the scratch folder.
+            self.read_instructions()
+
+    def read_instructions(self) -> None:
+        for subject in self.subjects:
+            with _reporting(subject):
+                files.check_instruction(subject)
+
+    def lines(self) -> list[str]:
+        sections = []
+        if self.subjects and not self._is_static:
+            rows = [[s.task.name, *(s.results.get(column, "unchecked") for column in _COLUMNS)] for s in self.subjects]
+            sections.append(table(["task", *_COLUMNS], rows))
+        if self.subjects:
+            sections.append(tables.coverage_lines(self.subjects))
+        if self._plans:
+            plans = defaultdict(list)
+            for (variant, _), plan in self._plans.items():
+                plans[variant].append(plan)
+            sections.append(tables.context_lines(plans))
+        static = ["the verdicts and the images, because of --static"] if self._is_static else []
+        found = {
+            "unchecked": [*static, *self._unchecked, *(text for s in self.subjects for text in s.unchecked)],
+            "warning": [text for findings in self._all_findings() for text in findings.warnings],
+            "fault": [text for findings in self._all_findings() for text in findings.problems],
+        }
+        found = {word: list(dict.fromkeys(texts)) for word, texts in found.items()}
+        sections += [[f"{word}: {text}".replace("\n", "\n    ") for text in texts] for word, texts in found.items()]
+        faults, warnings = (counted(len(found[word]), word) for word in ("fault", "warning"))
+        sections.append([f"{faults}, {warnings}, {len(found['unchecked'])} unchecked"])
+        return [line for section in sections if section for line in ("", *section)]
+
+    def _all_findings(self) -> list[Findings]:
+        return [self.findings, *(subject.findings for subject in self.subjects)]
+
+    def _preflight(self, subject: Subject) -> None:
+        own = Findings()
+        check_task(subject.task, own)
+        with own.gathering():
+            subject.source = pin_source(subject.task, self.run)
+        with own.gathering():
+            subject.task.variables("solution")
+            _ = subject.task.solution
+        subject.can_run = not own.problems
+        subject.findings.problems += [problem for problem in own.problems if not unset_variable(problem)]
+        if unset := [f"${{{name}}}" for problem in own.problems if (name := unset_variable(problem))]:
+            subject.skip(f"its trials and image, which need {some(unset)}")
+
+    def _plan(self, subject: Subject, variant: Variant, arms: Arms) -> None:
+        with self.findings.gathering():
+            agent, plan = plan_without_keys(subject.task, variant, self.findings)
+            self.findings.problems += check_pairing(subject.task, variant, plan)
+            arms.add(subject.task, variant, agent, plan)
+            self._plans[variant.name, subject] = plan
+
+    def _plans_for(self, subject: Subject) -> dict[str, Plan]:
+        return {name: plan for name in self.benchmark.variants if (plan := self._plans.get((name, subject)))}
+
+    def _check_staged(self, subject: Subject) -> None:
+        with _reporting(subject):
+            plans = self._plans_for(subject)
+            hidden = answers.answers_of(subject) if plans else []
+            for name, plan in plans.items():
+                if staged := answers.staged_answers(hidden, plan):
+                    subject.fault("", f"the variant {name} gives the agent {some(staged)}; take that out of its files")
+
+    def _sandboxes(self, subject: Subject, option: str | None) -> SandboxFactory | None:
+        if not subject.can_run:
+            return None
+        with _reporting(subject):
+            sandboxes = choose_sandbox(option, subject.task, self.run, allow_unconfined=False)
+            subject.results["sandbox"] = sandboxes.name
+            if problems := sandboxes.problems(subject.task, trusted=True):
+                raise ConfigError(*problems)
+            for plan in self._plans_for(subject).values():
+                found = sandboxes.problems(subject.task, trusted=plan.trusted, plugins=plan.equipment.plugins)
+                subject.findings.warnings += found
+            return sandboxes
+        return None
+
+    def _search_images(self, ready: dict[Subject, SandboxFactory], workers: int) -> None:
+        hidden = {subject: answers.answers_of(subject) for subject in ready}
+        sizes = {answer.blob: answer.size for own in hidden.values() for answer in own}
+        searched: dict[str, Sightings] = {}
+
+        def look(subject: Subject) -> None:
+            task = subject.task
+            if any(trial.record.starting_tree is None for trial in subject.evidence):
+                return subject.skip("its image, which did not start")
+            with _reporting(subject), visited(task, None, ready[subject], self.run, lambda news: None) as sandbox:
+                # Tasks often share an image.
+                key = digest(sandbox.start_key, files_digest(task.seed_files))
+                with self.run.lock(f"search {key}"):
+                    if key not in searched:
+                        searched[key] = search(sandbox, sizes)
+                answers.check_image(subject, hidden[subject], searched[key])
+            return None
+
+        in_parallel(look, list(ready), workers)
+
+
+@contextmanager
+def _reporting(subject: Subject) -> Iterator[None]:
+    """One task's trouble does not end the check of the others."""
+    try:
+        with subject.findings.gathering():
+            yield
+    except (InfrastructureError, OSError) as error:
+        subject.fault("", str(error))
+
+
+def _keep(trial: Trial, scratch: Job, kept: Job) -> None:
+    kept.create()
+    shutil.copytree(trial.folder, kept.folder / trial.folder.name, symlinks=True)
+    if tree := trial.record.starting_tree:
+        kept.keep_tree(tree, scratch.tree_file(tree))

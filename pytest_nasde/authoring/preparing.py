@@ -1,0 +1,80 @@
+"""Makes ahead of time whatever a run would download or build, by starting each kind of sandbox once."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+from pytest_nasde.agents.base import Plan
+from pytest_nasde.authoring.keyless import plan_without_keys
+from pytest_nasde.benchmark.loading import Benchmark
+from pytest_nasde.benchmark.sources import pin_source
+from pytest_nasde.benchmark.task import Task
+from pytest_nasde.errors import ConfigError, Findings, InfrastructureError
+from pytest_nasde.host.run_state import RunState
+from pytest_nasde.reviewers.choice import choose_reviewer
+from pytest_nasde.reviewers.cli import CliReviewer
+from pytest_nasde.reviewers.confinement import choose_confinement, review_task
+from pytest_nasde.sandboxes.base import SandboxFactory, SandboxRequest
+from pytest_nasde.sandboxes.choice import choose_sandbox
+from pytest_nasde.trial.checks.llm import questions_for
+
+_LIFETIME_SEC = 3600
+
+
+@dataclass(frozen=True)
+class Need:
+    label: str
+    sandboxes: SandboxFactory
+    request: SandboxRequest
+
+
+def provide(need: Need) -> str | None:
+    """Why it could not be provided, if so."""
+    try:
+        need.sandboxes.start(need.request).close()
+    except (ConfigError, InfrastructureError, OSError) as error:
+        return str(error)
+    return None
+
+
+def agent_needs(benchmark: Benchmark, sandbox_option: str | None, run: RunState, findings: Findings) -> list[Need]:
+    needs = []
+    for task in benchmark.tasks.values():
+        findings.problems += task.unsupported()
+        with findings.gathering():
+            task.variables("environment")
+            sandboxes = choose_sandbox(sandbox_option, task, run, allow_unconfined=False)
+            bare = SandboxRequest(task, pin_source(task, run), run, _LIFETIME_SEC)
+            for names, plan in _distinct_plans(benchmark, task, findings):
+                plugins = plan.equipment.plugins
+                findings.problems += sandboxes.problems(task, trusted=True, plugins=plugins)
+                label = f"{task.name} for {', '.join(names)}"
+                needs.append(Need(label, sandboxes, replace(bare, tools=plan.tools, plugins=plugins)))
+    return needs
+
+
+def reviewer_needs(benchmark: Benchmark, run: RunState, *, with_reviews: bool) -> list[Need]:
+    if not any(
+        (with_reviews and task.rubric.for_model) or questions_for(task, with_optional=with_reviews)
+        for task in benchmark.tasks.values()
+    ):
+        return []
+    reviewer = choose_reviewer(benchmark.project)
+    if not isinstance(reviewer, CliReviewer):
+        return []
+    sandboxes = choose_confinement(reviewer.where, confines_itself=reviewer.confines_itself)
+    tools = partial(reviewer.agent.download, reviewer.agent.default_version)
+    request = SandboxRequest(review_task(benchmark.project, sandboxes), None, run, _LIFETIME_SEC, tools)
+    return [Need(f"the reviewer {reviewer.name}", sandboxes, request)]
+
+
+def _distinct_plans(benchmark: Benchmark, task: Task, findings: Findings) -> Iterator[tuple[list[str], Plan]]:
+    """Each with the variants that need the same program and plugins."""
+    plans: dict[tuple[object, ...], tuple[list[str], Plan]] = {(None,): (["oracle", "nop"], Plan())}
+    for variant in (variant for variant in benchmark.variants.values() if variant.covers(task)):
+        with findings.gathering():
+            _, plan = plan_without_keys(task, variant, findings)
+            program = (variant.config.agent, plan.version or variant.name) if plan.tools else None
+            names, _ = plans.setdefault((program, *(plugin.key for plugin in plan.equipment.plugins)), ([], plan))
+            names += [] if variant.name in names else [variant.name]
+    return iter(plans.values())

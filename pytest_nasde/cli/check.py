@@ -1,0 +1,34 @@
+"""Check that a benchmark measures what it claims to. It needs no key and pays nothing."""
+
+import argparse
+
+from pytest_nasde.cli.selecting import add_selection_options, selected_benchmark
+from pytest_nasde.errors import Findings
+from pytest_nasde.host.arguments import count
+from pytest_nasde.host.text import counted, one_line, printable
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_selection_options(parser)
+    add = parser.add_argument
+    add("--static", action="store_true", help="Only read the files. Needs no sandbox.")
+    add("--repeats", type=count, default=2, metavar="N", help="Trials of oracle and of nop per task. Default: 2.")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from pytest_nasde.authoring.check.audit import Audit
+    from pytest_nasde.sandboxes.choice import own_run
+
+    findings = Findings()
+    benchmark = selected_benchmark(arguments, findings)
+    parts = f"{counted(len(benchmark.tasks), 'task')} and {counted(len(benchmark.variants), 'variant')}"
+    print(one_line(f"checking {benchmark.project.name}: {parts}"), flush=True)
+    with own_run() as state:
+        audit = Audit(benchmark, state, findings)
+        audit.read_files()
+        if arguments.static:
+            audit.read_instructions()
+        else:
+            audit.run_trials(arguments.sandbox, arguments.repeats, arguments.workers)
+    print(printable("\n".join(audit.lines())))
+    return int(audit.has_faults)
