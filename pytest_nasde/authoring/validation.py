@@ -29,6 +29,7 @@ _NAMES_ONLY = re.compile(
     | (?:pub\s+|readonly\s+)?(?!else|try)\w+\??\s*:\s*[\w.\[\]<>|&,'" ]+(?:=\s*[\w.\"'-]+)?[,;]?$  # field or parameter
     | (?!(?:if|for|while|switch|catch)\b)(?:async\s+)?[\w.]+\([^()]*\)\s*(?::[^=]+)?[{;,]?$     # method, or plain call
     | \)\s*(?:->|:)
+    | (?:raise|throw(?:\s+new)?)\s+[\w.]+\(f?"s"\);?$                              # error and its message
     | [A-Z_][A-Z\d_]*\s*=\s*[\w.\"-]+[,;]?$                                       # constant
     """,
     re.VERBOSE,
