@@ -22,7 +22,7 @@ def package(script):
         ("typescript", package("eslint . && vitest"), "a.test.ts", "vitest run a.test.ts", "npm install"),
         ("javascript", package("mocha -r env test/"), "test/a.js", "mocha -r env test/a.js", "npm install"),
         ("javascript", {**package("make check"), "yarn.lock": ""}, "test/a.js", "npm test", "yarn@1 install"),
-        ("go", {"go.mod": "", "p/a_test.go": ""}, "p/testdata/x/in.txt", "go test -count=1 ./p", "go mod download"),
+        ("go", {"go.mod": "", "p/a_test.go": ""}, "p/testdata/x/in.txt", "-count=1 ./p", "go mod download"),
         ("rust", {"Cargo.toml": "", "c/Cargo.toml": ""}, "c/tests/a.rs", "c/Cargo.toml --test a", "cargo fetch"),
         ("java", {"pom.xml": ""}, "src/test/java/ATest.java", "-Dtest=ATest", "go-offline"),
         (

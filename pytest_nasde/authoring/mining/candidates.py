@@ -61,12 +61,14 @@ class Candidate:
     def merit(self) -> float:
         """Best is a well-described change of a few dozen lines in one place, with tests of its own."""
         change = self.change
+        # A squash commit's list of steps does not describe the problem.
+        prose = re.sub(r"^\* .*", "", change.story, flags=re.MULTILINE)
         return (
-            min(math.log1p(len(change.story.split())), 4)
+            min(math.log1p(len(prose.split())), 4)
             + min(math.log1p(sum(edit.lines for edit in change.of("test"))), 3)
             - abs(math.log((self.lines + 1) / 30)) / 2
             - len(change.of("source")) / 2
-            - len(change.of("other")) / 5
+            - len(change.of("other", "test")) / 5
             - 2 * bool(change.of("build"))
             - 4 * bool(_CHORE.search(change.title))
         )
@@ -132,4 +134,7 @@ def rank(
     """The candidates, best first, and every other change with its reason."""
     reasons = [(c, "is already a task" if c.commit in mined else objection(c, named=named)) for c in changes]
     candidates = [Candidate(change, repository) for change, reason in reasons if not reason]
-    return sorted(candidates, key=lambda candidate: -candidate.merit), [(c, why) for c, why in reasons if why]
+    newest = max((int(change.date[:4]) for change in changes), default=0)
+    # The older a commit, the less likely it is to run with today's tools.
+    candidates.sort(key=lambda candidate: min(newest - int(candidate.change.date[:4]), 8) / 4 - candidate.merit)
+    return candidates, [(c, why) for c, why in reasons if why]

@@ -17,7 +17,7 @@ _BOOKKEEPING = re.compile(
 # These would lead the agent to the published fix.
 _REFERENCE = re.compile(
     r"\(?(?:\b(?:fix(?:e[sd])?|close[sd]?|resolve[sd]?|see|refs?|issue):? +)*"
-    r"(?:(?:[\w.-]+/[\w.-]+)?(?:#|\bgh-)\d+\b|https?://\S+/(?:pull|issues|commit|merge_requests)/\w[\w#/-]*)[).:,]*",
+    r"(?:(?:[\w.-]+/[\w.-]+)?(?:#|\bgh-|\bissue ?)\d+\b|https?://\S+/(?:pull|issues|commit|merge_requests)/\w[\w#/-]*)[).:,]*",
     re.IGNORECASE,
 )
 _NAME = re.compile(r"[A-Za-z_]\w*")

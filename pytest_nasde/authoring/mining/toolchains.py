@@ -137,9 +137,12 @@ def _go(tree: Tree) -> Toolchain:
         return Toolchain(image="golang:1")
     folders = {re.sub(r"(^|/)testdata(/.*)?$", "", posixpath.dirname(path)) for path in tree.tests}
     packages = sorted(folders & {posixpath.dirname(path) for path in tree.named("*_test.go")})
-    test = f"go test -count=1 {join(f'./{package}' for package in packages) or './...'}"
+    # Each release of vet objects to more of what older commits hold.
+    test = f"go test -vet=off -count=1 {join(f'./{package}' for package in packages) or './...'}"
     download, manifests = ["go mod download"], tree.present("go.mod", "go.sum")
     early, late = ([], download) if re.search(r"=>\s*\.", tree.read("go.mod")) else (download, [])
+    # Or else every trial would compile the standard library again.
+    late = [*late, "go test -vet=off -run '^$' ./... || true"]
     return Toolchain(test, "golang:1", manifests, early, late, ["*_test.go"])
 
 
@@ -155,7 +158,8 @@ def _rust(tree: Tree) -> Toolchain:
     # Cargo reads no manifest whose targets are missing, so this first try has a stand-in for the source.
     early = "mkdir src && touch src/lib.rs && { cargo fetch || true; } && rm -r src"
     manifests = tree.present("Cargo.toml", "Cargo.lock")
-    return Toolchain(_all(commands), "rust:1", manifests, [f"[ -d src ] || {{ {early}; }}"], ["cargo fetch"])
+    late = ["cargo fetch", "cargo test --no-run || true"]
+    return Toolchain(_all(commands), "rust:1", manifests, [f"[ -d src ] || {{ {early}; }}"], late)
 
 
 def _java(tree: Tree) -> Toolchain:
