@@ -56,7 +56,8 @@ def test_only_a_change_that_its_tests_tell_apart_becomes_a_task(bench, repositor
         change("broken", "assert False"): "fail with the commit's own solution",
         change("built", "assert os.path.exists('Makefile')", Makefile="all:\n"): "fail only for the set-up",
         change("terse", "import terse", "Fixes #12"): "does not state the problem",
-        commit(repository, {"untested.py": ""}): "no test files",
+        commit(repository, {"untested.py": ""}): "adds no tests",
+        commit(repository, {"idle.py": "", "tests/test_idle.py": ""}): "adds no tests",
         commit(repository, {"tests/test_more.py": ""}): "no source files",
         commit(repository, {"huge.py": "x = 1\n" * 700, "tests/test_huge.py": ""}): "too large",
     }

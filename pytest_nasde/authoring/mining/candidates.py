@@ -116,8 +116,8 @@ def objection(change: Change, *, named: bool) -> str | None:
     sources = change.of("source")
     if not change.parents:
         return "has no parent to start from"
-    if not any(edit.status != "D" for edit in change.of("test")):
-        return "comes with no test files"
+    if all(edit.only_removes for edit in change.of("test")):
+        return "adds no tests"
     if not sources:
         return "changes no source files"
     if not all(edit.is_plain_file for edit in change.edits):

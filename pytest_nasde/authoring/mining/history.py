@@ -30,7 +30,8 @@ class Edit:
     status: str
     """A, M, D or T, as git has it."""
     lines: int
-    is_plain_file: bool = True
+    only_removes: bool
+    is_plain_file: bool
 
     @property
     def role(self) -> Role:
@@ -140,8 +141,11 @@ def parse_log(output: bytes) -> list[Change]:
             at += 2
         edits = []
         for (old_mode, new_mode, _, _, status), path in raw:
-            lines = sum(int(number) for number in fields[at].split(b"\t")[:2] if number != b"-")
-            edits.append(Edit(path, status, lines, not {old_mode, new_mode} & {"120000", "160000"}))
+            added, removed = (0 if number == b"-" else int(number) for number in fields[at].split(b"\t")[:2])
+            only_removes = status == "D" or removed > added == 0
+            edits.append(
+                Edit(path, status, added + removed, only_removes, not {old_mode, new_mode} & {"120000", "160000"})
+            )
             at += 1
         changes.append(Change(commit, parents, date, message, edits))
     return changes

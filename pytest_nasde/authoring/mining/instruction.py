@@ -63,7 +63,7 @@ def needed_names(candidate: Candidate) -> list[str]:
 
 def compose(problem: str, needs: Sequence[str], solution_patch: str) -> str:
     if len(problem.split()) < MIN_WORDS:
-        raise Dropped("its message does not state the problem; --describe has a model write the instruction")
+        raise Dropped("less its references and solution lines, its message does not state the problem; see --describe")
     parts = ["Make this change in the repository in the working directory.", problem]
     if needs:
         parts += ["The tests that will judge your work rely on these names, so use them as written:", "\n".join(needs)]
