@@ -12,6 +12,7 @@ from pytest_nasde.agents import aider_install, install
 from pytest_nasde.agents.aider_stream import AiderStream
 from pytest_nasde.agents.base import AgentRun, Plan, Session
 from pytest_nasde.agents.cli import CliAgent, Login
+from pytest_nasde.agents.endpoints import named_urls
 from pytest_nasde.agents.events import JsonLines
 from pytest_nasde.benchmark.equipment import Equipment
 from pytest_nasde.benchmark.files import read_file
@@ -22,7 +23,14 @@ from pytest_nasde.host.cache import cache_dir
 from pytest_nasde.sandboxes.base import Platform, Tool
 
 _CONVENTIONS = "CONVENTIONS.md"
-_PROVIDERS = ("openai", "anthropic", "gemini", "openrouter", "deepseek", "xai")
+_PROVIDERS = {
+    "openai": "api.openai.com",
+    "anthropic": "api.anthropic.com",
+    "gemini": "generativelanguage.googleapis.com",
+    "openrouter": "openrouter.ai",
+    "deepseek": "api.deepseek.com",
+    "xai": "api.x.ai",
+}
 _PROVIDER_OF = {
     "openai": ("gpt-", "o1", "o3", "o4"),
     "anthropic": ("claude-",),
@@ -74,6 +82,9 @@ class Aider(CliAgent):
             private=[replace(file, path=f"{self.name}/{file.path[2:]}") for file in moved],
             context_tokens=Equipment(read).context_tokens(),
         )
+
+    def model_urls(self, env: Mapping[str, str]) -> Sequence[str]:
+        return named_urls(env) or [f"https://{_PROVIDERS[self._provider]}"]
 
     def login(self, host: Mapping[str, str], own: Mapping[str, str], where: str) -> Login:
         if self._provider not in _PROVIDERS:

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import ClassVar, Protocol
 
+from pytest_nasde.agents.endpoints import named_urls
 from pytest_nasde.agents.trajectory import Trajectory
 from pytest_nasde.benchmark.equipment import Equipment, equip
 from pytest_nasde.benchmark.files import File
@@ -170,6 +171,7 @@ class BaseAgent:
             secrets=variables.from_host.union(equipment.variables.values()),
             workspace=[file for file in files if not file.path.startswith(("~/", "/"))],
             outside=outside,
+            model_urls=named_urls(variables.values),
             equipment=equipment,
             context_tokens=equipment.context_tokens(),
         )

@@ -15,6 +15,7 @@ from pytest_nasde.agents.base import AgentRun, Session
 from pytest_nasde.agents.claude_login import GOOGLE_LOGIN_FILE, claude_login
 from pytest_nasde.agents.claude_stream import ClaudeStream
 from pytest_nasde.agents.cli import CliAgent, Login
+from pytest_nasde.agents.endpoints import claude_urls
 from pytest_nasde.agents.events import Event, JsonLines, read_saved_events
 from pytest_nasde.benchmark.mcp import mcp_json
 from pytest_nasde.benchmark.variant import Variant
@@ -42,6 +43,9 @@ class Claude(CliAgent):
     config_folder = ".claude"
     skills_folder = ".claude/skills"
     loads_plugins = True
+
+    def model_urls(self, env: Mapping[str, str]) -> Sequence[str]:
+        return claude_urls(env)
 
     def login(self, host: Mapping[str, str], own: Mapping[str, str], where: str) -> Login:
         return claude_login(host, own, where)

@@ -8,6 +8,7 @@ from typing import ClassVar
 
 from pytest_nasde.agents import install
 from pytest_nasde.agents.base import AgentRun, BaseAgent, Plan, Session
+from pytest_nasde.agents.endpoints import named_urls
 from pytest_nasde.benchmark.equipment import Equipment
 from pytest_nasde.benchmark.files import File
 from pytest_nasde.benchmark.task import Task
@@ -41,6 +42,10 @@ class CliAgent(BaseAgent, ABC):
     @abstractmethod
     def login(self, host: Mapping[str, str], own: Mapping[str, str], where: str) -> Login:
         """Picks this CLI's credentials out of the host's variables and the variant's `own`, or raises ConfigError."""
+
+    def model_urls(self, env: Mapping[str, str]) -> Sequence[str]:
+        """Where the CLI finds its model, given the variables of its login."""
+        return named_urls(env)
 
     @abstractmethod
     def download(self, version: str, platform: Platform) -> Sequence[Tool]:
@@ -80,6 +85,7 @@ class CliAgent(BaseAgent, ABC):
             outside=[file for file in plan.outside if file not in moved],
             private=[replace(file, path=posixpath.join(self.name, file.path.split("/", 2)[2])) for file in moved],
             logins=login.files,
+            model_urls=self.model_urls(login.env),
             tools=tools,
             context_tokens=plan.equipment.context_tokens(set(plan.equipment.instruction_files) - {first_read}),
         )

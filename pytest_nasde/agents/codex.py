@@ -16,6 +16,7 @@ from pytest_nasde.agents.cli import CliAgent, Login
 from pytest_nasde.agents.codex_login import BASE_URL, KEY, codex_login
 from pytest_nasde.agents.codex_rollout import Rollouts, model_call
 from pytest_nasde.agents.codex_stream import CodexStream
+from pytest_nasde.agents.endpoints import codex_urls
 from pytest_nasde.agents.events import Event, JsonLines, read_saved_events
 from pytest_nasde.benchmark.documents import parse_document
 from pytest_nasde.benchmark.mcp import McpServer
@@ -60,6 +61,9 @@ class Codex(CliAgent):
     config_folder = ".codex"
     transports = ("stdio", "http")
     has_turn_limit = False
+
+    def model_urls(self, env: Mapping[str, str]) -> Sequence[str]:
+        return codex_urls(env)
 
     def login(self, host: Mapping[str, str], own: Mapping[str, str], where: str) -> Login:
         return codex_login(host, own, where)

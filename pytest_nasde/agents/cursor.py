@@ -27,6 +27,9 @@ class Cursor(CliAgent):
     skills_folder = "~/.cursor/skills"
     has_turn_limit = False
 
+    def model_urls(self, env: Mapping[str, str]) -> Sequence[str]:
+        return ["https://*.cursor.sh", "https://*.cursorapi.com"]
+
     def login(self, host: Mapping[str, str], own: Mapping[str, str], where: str) -> Login:
         if not (key := (own.get(_KEY) or host.get(_KEY, "")).strip()):
             raise ConfigError(f"{where}: Cursor has no login; set {_KEY} in the environment or in .env")

@@ -11,6 +11,7 @@ from pytest_nasde.agents import install, node
 from pytest_nasde.agents.base import AgentRun, Plan, Session
 from pytest_nasde.agents.claude_login import GOOGLE_LOGIN_FILE
 from pytest_nasde.agents.cli import CliAgent, Login
+from pytest_nasde.agents.endpoints import gemini_urls
 from pytest_nasde.agents.events import JsonLines, read_saved_events
 from pytest_nasde.agents.gemini_login import AUTH_TYPE, SUBSCRIPTION_FILE, gemini_login
 from pytest_nasde.agents.gemini_settings import (
@@ -43,6 +44,9 @@ class Gemini(CliAgent):
     reads = ("GEMINI.md",)
     settings: ClassVar[Mapping[str, str]] = {"GEMINI_CLI_TRUST_WORKSPACE": "true", "GEMINI_CLI_NO_RELAUNCH": "true"}
     skills_folder = "~/.gemini/skills"
+
+    def model_urls(self, env: Mapping[str, str]) -> Sequence[str]:
+        return gemini_urls(env)
 
     def login(self, host: Mapping[str, str], own: Mapping[str, str], where: str) -> Login:
         return gemini_login(host, own, where)

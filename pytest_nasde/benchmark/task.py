@@ -84,7 +84,7 @@ class Task:
     @cached_property
     def seed_files(self) -> list[File]:
         """With nothing to build, `environment/` is simply copied into the working directory."""
-        return [] if self.dockerfile or self.has_source else self._read("environment")
+        return [] if self.dockerfile or self.has_source or self.compose_file else self._read("environment")
 
     def variables(self, table: str) -> Expanded:
         """The `env` of the table `environment`, `verifier` or `solution`, with the host's values filled in."""
@@ -93,7 +93,6 @@ class Task:
     def unsupported(self) -> list[str]:
         """Parts of the format that this task uses and we cannot run."""
         config, environment, verifier = self.config, self.config.environment, self.config.verifier
-        phase_modes = {config.agent.network_mode, verifier.network_mode} - {None}
         used = {
             "steps: multi-step tasks are": config.steps,
             "artifacts: collecting artifacts is": config.artifacts,
@@ -101,22 +100,18 @@ class Task:
             "verifier.environment: a separate verifier is": verifier.environment is not None
             or verifier.environment_mode == "separate",
             "environment.os: Windows tasks are": environment.os == "windows",
-            "environment.gpus: GPUs are": environment.gpus,
             "environment.tpu: TPUs are": environment.tpu,
             "environment.skills_dir: skills inside the image are": environment.skills_dir,
-            "environment.network_mode: an allowlist is": environment.network == "allowlist",
-            "allowed_hosts: an allowlist is": environment.network != "allowlist"
-            and any(table.allowed_hosts for table in (environment, config.agent, verifier)),
-            "network_mode: a different network for one phase is": phase_modes - {environment.network},
-            "environment/docker-compose.yaml: compose sidecars are": self._has_compose_file(),
             "trajectory.json: starting from an earlier trajectory is": (self.folder / "trajectory.json").exists(),
         }
         return [f"{self.where}: {feature} not supported yet" for feature, value in used.items() if value]
 
-    def _has_compose_file(self) -> bool:
+    @property
+    def compose_file(self) -> Path | None:
         compose = self.folder / "environment/docker-compose.yaml"
         # nasde-toolkit leaves one behind that only names its temporary build context.
-        return compose.is_file() and not (self.has_source and "nasde-build-" in read_text(compose))
+        is_own = compose.is_file() and not (self.has_source and "nasde-build-" in read_text(compose))
+        return compose if is_own else None
 
     def _read(self, name: str) -> list[File]:
         files = read_folder(self.folder / name) if (self.folder / name).is_dir() else []

@@ -23,7 +23,7 @@ from pytest_nasde.reviewers.choice import choose_reviewer
 from pytest_nasde.trial.admission import unpriced_problem
 from pytest_nasde.trial.arms import Arms
 from pytest_nasde.trial.checks.llm import questions_for
-from pytest_nasde.trial.spec import check_pairing, check_task
+from pytest_nasde.trial.spec import check_pairing, check_sandbox, check_task
 
 FINDINGS_KEY = "preflight"
 
@@ -147,7 +147,7 @@ class Preflight:
             with findings.gathering():
                 sandboxes = self.run.sandbox_for(task)
                 self._sandboxes[task.folder] = sandboxes.name
-                findings.problems += sandboxes.problems(task, trusted=plan.trusted, plugins=plan.equipment.plugins)
+                findings.problems += check_sandbox(task, plan, sandboxes)
 
     def _check_price(self, variant: Variant, plan: Plan, findings: Findings) -> None:
         if not self.run.budget or plan.trusted or variant.config.agent == "replay":

@@ -1,31 +1,36 @@
 """A container per trial."""
 
 import math
+import re
+import secrets
 import shutil
-import socket
 import subprocess
-from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import PurePosixPath
 from shlex import quote
 from typing import Any
 
 from pytest_nasde.benchmark.plugins import Plugin
 from pytest_nasde.benchmark.task import Task
-from pytest_nasde.errors import Fault, InfrastructureError
+from pytest_nasde.errors import ConfigError, Fault, InfrastructureError
 from pytest_nasde.host.cache import digest
-from pytest_nasde.sandboxes.base import ROOT, Layout, Sandbox, SandboxRequest, administer
-from pytest_nasde.sandboxes.engine import RUN_LABEL, engine, find_image, is_local, remove_container
+from pytest_nasde.sandboxes import compose_main
+from pytest_nasde.sandboxes.base import ROOT, Finished, Layout, NetworkPolicy, Sandbox, SandboxRequest, administer
+from pytest_nasde.sandboxes.compose import MAIN, Compose, read_compose
+from pytest_nasde.sandboxes.containers import ContainerSandbox, ServiceSandbox
+from pytest_nasde.sandboxes.engine import RUN_LABEL, TRIAL_LABEL, channel, engine, find_image, remove_container
 from pytest_nasde.sandboxes.images import task_image
 from pytest_nasde.sandboxes.ledger import note_made
-from pytest_nasde.sandboxes.posix import ShellSandbox
-from pytest_nasde.sandboxes.relay import Relay, loopback_address, redirected
+from pytest_nasde.sandboxes.networks import Networks
 from pytest_nasde.sandboxes.shell import Channel
+from pytest_nasde.sandboxes.sidecars import Sidecars
 from pytest_nasde.sandboxes.volumes import platform_of, volume_mount
 
 ENTRYPOINT_WAIT_SEC = 10
 KEPT_REPOSITORY = "pytest-nasde-kept"
 
+_ABOUT_GPUS = re.compile("gpu|nvidia|device", re.IGNORECASE)
 _DELETED = 2
 _READY = "/dev/shm/.entrypoint-done"
 # Process 1. It starts the image's entrypoint and reaps orphans. It ends the container when the lifetime in $0 is over,
@@ -48,6 +53,11 @@ class Docker:
         problems = []
         if not shutil.which("docker"):
             problems.append("the docker command is not on PATH; install it, as images are built with it")
+        else:
+            try:
+                read_compose(task)
+            except ConfigError as error:
+                problems += error.problems
         if task.has_source and task.config.environment.docker_image:
             problems.append(
                 f"{task.where}: environment.docker_image and nasde.source both give the starting files; "
@@ -56,7 +66,8 @@ class Docker:
         return problems
 
     def start(self, request: SandboxRequest) -> Sandbox:
-        return self._launched(DockerSandbox(request, task_image(request)))
+        compose = read_compose(request.task)
+        return self._launched(DockerSandbox(request, task_image(request, compose.main), compose))
 
     def keep(self, sandbox: Sandbox, name: str, redact: Callable[[bytes], bytes]) -> None:
         assert isinstance(sandbox, DockerSandbox)
@@ -64,7 +75,7 @@ class Docker:
 
     def reopen(self, request: SandboxRequest, name: str) -> Sandbox | None:
         image = find_image(f"{KEPT_REPOSITORY}:{name}")
-        return self._launched(DockerSandbox(request, image)) if image else None
+        return self._launched(DockerSandbox(request, image, read_compose(request.task))) if image else None
 
     def attach(self, sandbox: Sandbox, script: str, *, user: str | None, terminal: bool) -> int:
         assert isinstance(sandbox, DockerSandbox)
@@ -81,27 +92,40 @@ class Docker:
         return sandbox
 
 
-class DockerSandbox(ShellSandbox):
-    def __init__(self, request: SandboxRequest, image: dict[str, Any]) -> None:
-        settings = image.get("Config") or {}
-        workdir = request.task.config.environment.workdir or settings.get("WorkingDir") or "/"
-        super().__init__(Layout(workdir, user=settings.get("User") or ROOT), digest(image["Id"], workdir))
-        self.container = ""
+class DockerSandbox(ContainerSandbox):
+    def __init__(self, request: SandboxRequest, image: dict[str, Any], compose: Compose) -> None:
+        settings, main = image.get("Config") or {}, compose.main
+        workdir = (
+            request.task.config.environment.workdir or main.get("working_dir") or settings.get("WorkingDir") or "/"
+        )
+        layout = Layout(workdir, user=main.get("user") or settings.get("User") or ROOT)
+        start_key = digest(image["Id"], workdir)
+        if request.task.compose_file:
+            # Mounts and other services can put files into the working directory.
+            start_key = digest(start_key, secrets.token_hex(8))
+        super().__init__(layout, start_key)
         self._request = request
         self._image = image
-        self._entrypoint: list[str] = settings.get("Entrypoint") or []
+        self._main = main
+        self._entrypoint = compose_main.entrypoint_of(main, settings.get("Entrypoint") or [])
         self._lifeline: Channel | None = None
-        self._relays: dict[tuple[str, int], Relay] = {}
+        self._networks = Networks(request, compose)
+        self._sidecars = Sidecars(request, compose, self._networks, image["Id"])
+        self._services: dict[str, Sandbox] = {}
         self._first_processes: Collection[int] = ()
 
     def launch(self) -> None:
         self._request.run.put("engine used", True)
+        self._networks.create()
         settings = self._settings()
         self._request.report("starting the sandbox")
-        with engine() as api:
-            self.container = api.create_container_from_config(settings)["Id"]
-            self._lifeline = _channel(api.attach_socket(self.container, {"stdin": 1, "stdout": 1, "stream": 1}))
-            api.start(self.container)
+        with self._explaining_gpus():
+            with engine() as api:
+                self.container = api.create_container_from_config(settings)["Id"]
+                self._lifeline = channel(api.attach_socket(self.container, {"stdin": 1, "stdout": 1, "stream": 1}))
+            self._sidecars.create(self.container)
+            self._networks.adopt(self._sidecars.containers)
+            self._sidecars.start()
         self._check_users()
         self._make_workdir()
         if self._entrypoint and not self._request.task.config.environment.healthcheck:
@@ -113,6 +137,7 @@ class DockerSandbox(ShellSandbox):
 
     def commit(self, name: str, redact: Callable[[bytes], bytes]) -> None:
         volumes = (self._image.get("Config") or {}).get("Volumes") or ()
+        volumes = [*volumes, *(mount["target"] for mount in self._main.get("volumes", ()))]
         if any(PurePosixPath(self.layout.workdir).is_relative_to(volume) for volume in volumes):
             raise InfrastructureError(Fault.SETUP, "the working directory is a volume, which an image cannot hold")
         self.kill_since(self._first_processes)
@@ -123,73 +148,93 @@ class DockerSandbox(ShellSandbox):
             if not file.is_link and (clean := redact(file.content)) != file.content:
                 administer(self, f"cat >{quote(f'/{file.path}')}", stdin=clean)
         # An image inherits its container's settings, and these values may have come from the host.
-        blanked = [f"{variable}=" for variable in self._request.task.config.environment.env]
-        settings = {"Env": blanked, "Entrypoint": self._entrypoint, "Cmd": ["/bin/sh"], "Labels": {RUN_LABEL: ""}}
+        names = [*self._request.task.config.environment.env, *compose_main.variables_of(self._main)]
+        blanked = [f"{variable}=" for variable in names]
+        entrypoint = (self._image.get("Config") or {}).get("Entrypoint") or []
+        settings = {
+            "Env": blanked,
+            "Entrypoint": entrypoint,
+            "Cmd": ["/bin/sh"],
+            "Labels": {RUN_LABEL: "", TRIAL_LABEL: ""},
+        }
         with engine() as api:
             made = api.commit(self.container, KEPT_REPOSITORY, name, conf=settings)
         note_made("kept image", f"{KEPT_REPOSITORY}:{name}", self._request.job, made["Id"])
 
-    def open_shell(self, user: str) -> Channel:
-        with engine() as api:
-            session = api.exec_create(self.container, ["/bin/sh"], stdin=True, user=user, workdir="/")
-            return _channel(api.exec_start(session["Id"], socket=True))
+    def exec(self, command: str, *, env: Mapping[str, str] | None = None, **options: Any) -> Finished:
+        return super().exec(command, env={**self._networks.phase_variables(), **(env or {})}, **options)
 
     def reach(self, url: str) -> str:
-        target = loopback_address(url)
-        if target is None:
-            return url
-        if not is_local():
-            raise InfrastructureError(Fault.SETUP, f"a remote engine cannot reach port {target[1]} on this machine")
-        with engine() as api:
-            networks = api.inspect_container(self.container)["NetworkSettings"]["Networks"]
-        network = next(iter(networks.values()))
-        if not network["Gateway"]:
-            return url
-        try:
-            if target not in self._relays:
-                self._relays[target] = Relay(network["Gateway"], network["IPAddress"], target)
-        except OSError:
-            # The bridge is inside a virtual machine, as with Docker Desktop, which forwards this name itself.
-            return redirected(url, "host.docker.internal", target[1])
-        return redirected(url, network["Gateway"], self._relays[target].port)
+        return self._networks.reach(url)
+
+    def use_network(self, policy: NetworkPolicy) -> None:
+        self._networks.use(policy)
+
+    def service(self, name: str) -> Sandbox:
+        if name == MAIN:
+            return self
+        if name not in self._sidecars.containers:
+            raise InfrastructureError(Fault.SETUP, f"the task's compose file has no service {name!r}")
+        if name not in self._services:
+            self._services[name] = ServiceSandbox(name, self._sidecars.containers[name])
+        return self._services[name]
 
     def destroy(self) -> None:
-        for relay in self._relays.values():
-            relay.close()
-        try:
+        with ExitStack() as steps:
+            for part in filter(None, (self._lifeline, *self._services.values())):
+                steps.callback(part.close)
+            steps.callback(self._networks.remove)
             if self.container:
                 remove_container(self.container)
-        finally:
-            if self._lifeline:
-                self._lifeline.close()
 
     def _settings(self) -> dict[str, Any]:
-        request, image = self._request, self._image["Id"]
+        request, image, main = self._request, self._image["Id"], self._main
         environment = request.task.config.environment
         tools = request.tools(platform_of(self._image, request.run.id)) if request.tools else []
+        mounts = [volume_mount(tool, f"{self.layout.tools}/{tool.name}", image, request.run.id) for tool in tools]
         host: dict[str, Any] = {
+            **compose_main.host_settings(main),
+            **self._networks.main_settings(),
             "AutoRemove": True,
-            "NetworkMode": "none" if environment.network == "no-network" else "default",
             "LogConfig": {"Type": "none"},
-            "Mounts": [volume_mount(tool, f"{self.layout.tools}/{tool.name}", image, request.run.id) for tool in tools],
+            "Mounts": [*mounts, *map(compose_main.engine_mount, self._sidecars.mounts(main))],
         }
-        if environment.cpus:
+        cpus, memory = compose_main.limits_of(main)
+        if cpus := environment.cpus or cpus:
             # The engine refuses an allowance above what it has, which no container could use anyway.
-            host["NanoCpus"] = round(min(environment.cpus, request.run.once("cpus", _engine_cpus)) * 1e9)
-        if environment.memory_limit_mb:
-            host["Memory"] = host["MemorySwap"] = environment.memory_limit_mb * 2**20
-        variables = {**request.task.variables("environment").values, **self.layout.variables}
+            host["NanoCpus"] = round(min(cpus, request.run.once("cpus", _engine_cpus)) * 1e9)
+        if memory := (environment.memory_limit_mb or 0) * 2**20 or memory:
+            host["Memory"] = host["MemorySwap"] = memory
+        if environment.gpus:
+            host["DeviceRequests"] = [{"Count": environment.gpus, "Capabilities": [["gpu"]]}]
+        variables = {
+            **self._networks.lasting_variables(MAIN),
+            **compose_main.variables_of(main),
+            **request.task.variables("environment").values,
+            **self.layout.variables,
+        }
         return {
+            **compose_main.container_settings(main),
             "Image": image,
             "Entrypoint": ["/bin/sh", "-c", _KEEPER, str(math.ceil(request.lifetime_sec)), *self._entrypoint],
             "Cmd": [],
             "Env": [f"{name}={value}" for name, value in variables.items()],
-            "Labels": {RUN_LABEL: request.run.id},
-            "Healthcheck": {"Test": ["NONE"]},
+            "Labels": self._networks.labels,
             "OpenStdin": True,
             "StdinOnce": True,
             "HostConfig": host,
         }
+
+    @contextmanager
+    def _explaining_gpus(self) -> Iterator[None]:
+        """Another try would find no more of them."""
+        try:
+            yield
+        except InfrastructureError as error:
+            if not ((count := self._request.task.config.environment.gpus) and _ABOUT_GPUS.search(str(error))):
+                raise
+            problem = f"environment.gpus: the engine cannot give {count}; it needs them and their container toolkit"
+            raise InfrastructureError(Fault.SETUP, f"{problem}\n{error}") from None
 
     def _make_workdir(self) -> None:
         """One that the image lacks has to belong to the agent."""
@@ -213,18 +258,3 @@ class DockerSandbox(ShellSandbox):
 def _engine_cpus() -> int:
     with engine() as api:
         return int(api.info()["NCPU"])
-
-
-def _channel(stream: Any) -> Channel:
-    from docker.utils.socket import frames_iter
-
-    connection = getattr(stream, "_sock", stream)
-    connection.settimeout(None)
-
-    def close() -> None:
-        with suppress(OSError):
-            connection.shutdown(socket.SHUT_RDWR)
-        stream._response.close()
-        connection.close()
-
-    return Channel(connection.sendall, [frames_iter(stream, tty=False)], close)

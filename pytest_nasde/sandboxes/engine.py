@@ -1,18 +1,22 @@
 """The connection to the Docker engine."""
 
 import os
-from collections.abc import Iterator
+import socket
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from pytest_nasde.errors import Fault, InfrastructureError
 from pytest_nasde.sandboxes.endpoint import engine_address
+from pytest_nasde.sandboxes.shell import Channel
 
 if TYPE_CHECKING:
     from docker import APIClient
 
 RUN_LABEL = "pytest-nasde.run"
+TRIAL_LABEL = "pytest-nasde.trial"
 
 
 @contextmanager
@@ -70,8 +74,56 @@ def containers_of(run_id: str, *, size: bool = False) -> list[dict[str, Any]]:
 
 
 def remove_containers_of(run_id: str) -> None:
-    for container in containers_of(run_id):
-        remove_container(container["Id"])
+    remove_labelled(RUN_LABEL, run_id)
+
+
+def remove_labelled(label: str, value: str) -> None:
+    """Containers, and then the networks and volumes that they used."""
+    filters: dict[str, Any] = {"label": f"{label}={value}"}
+    with engine() as api:
+        for container in api.containers(all=True, filters=filters):
+            remove_container(container["Id"])
+        for network in api.networks(filters=filters):
+            _remove_when_free(partial(api.remove_network, network["Id"]))
+        for volume in api.volumes(filters=filters)["Volumes"] or ():
+            _remove_when_free(partial(api.remove_volume, volume["Name"]))
+
+
+def _remove_when_free(remove: Callable[[], object]) -> None:
+    """A container that the engine is removing by itself holds on to its networks and volumes for a moment."""
+    from docker.errors import APIError, NotFound
+
+    with suppress(NotFound):
+        for _ in range(100):
+            try:
+                remove()
+                return
+            except APIError as error:
+                if error.status_code not in {403, 409}:
+                    raise
+            time.sleep(0.1)
+        remove()
+
+
+def attachments(container: str) -> dict[str, dict[str, Any]]:
+    """By network."""
+    with engine() as api:
+        return dict(api.inspect_container(container)["NetworkSettings"]["Networks"])
+
+
+def channel(stream: Any) -> Channel:
+    from docker.utils.socket import frames_iter
+
+    connection = getattr(stream, "_sock", stream)
+    connection.settimeout(None)
+
+    def close() -> None:
+        with suppress(OSError):
+            connection.shutdown(socket.SHUT_RDWR)
+        stream._response.close()
+        connection.close()
+
+    return Channel(connection.sendall, [frames_iter(stream, tty=False)], close)
 
 
 @contextmanager

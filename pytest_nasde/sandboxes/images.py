@@ -11,7 +11,7 @@ from shlex import quote
 from typing import Any
 
 from pytest_nasde.benchmark.documents import read_text
-from pytest_nasde.benchmark.files import write_folder
+from pytest_nasde.benchmark.files import folder_digest, walk, write_folder
 from pytest_nasde.benchmark.fingerprints import image_key
 from pytest_nasde.benchmark.plugins import LEFTOVER
 from pytest_nasde.benchmark.task import without_generated_blocks
@@ -19,6 +19,7 @@ from pytest_nasde.errors import Fault, InfrastructureError
 from pytest_nasde.host.cache import digest, machine_lock
 from pytest_nasde.host.programs import run_program
 from pytest_nasde.sandboxes.base import SandboxRequest
+from pytest_nasde.sandboxes.compose import MAIN_IMAGE, Service
 from pytest_nasde.sandboxes.engine import engine_problem, find_image
 from pytest_nasde.sandboxes.ledger import note_made, note_used
 
@@ -62,10 +63,12 @@ chown -R "$(stat -c %u:%g .)" .git
 """
 
 
-def task_image(request: SandboxRequest) -> dict[str, Any]:
+def task_image(request: SandboxRequest, main: Service | None = None) -> dict[str, Any]:
     """What the engine knows about the task's image, which is pulled or built first if need be."""
-    if prebuilt := request.task.config.environment.docker_image:
-        name, image = prebuilt, _provided(prebuilt, request, "pulling the image", lambda: _pulled(prebuilt, request))
+    if main and ("build" in main or main.get("image", MAIN_IMAGE) != MAIN_IMAGE):
+        name, image = service_image(main, request)
+    elif prebuilt := request.task.config.environment.docker_image:
+        name, image = prebuilt, pulled_image(prebuilt, request)
     else:
         name = f"{REPOSITORY}:{image_key(request.task, request.source, request.run)}"
         image = _provided(name, request, "building the image", lambda: _build(name, request))
@@ -73,6 +76,25 @@ def task_image(request: SandboxRequest) -> dict[str, Any]:
         return image
     tag = f"{REPOSITORY}:{digest(image['Id'], [plugin.key for plugin in request.plugins])}"
     return _provided(tag, request, "building the plugins", lambda: _add_plugins(name, image, tag, request))
+
+
+def pulled_image(name: str, request: SandboxRequest) -> dict[str, Any]:
+    return _provided(name, request, "pulling the image", lambda: _pulled(name, request))
+
+
+def service_image(service: Service, request: SandboxRequest) -> tuple[str, dict[str, Any]]:
+    """The name of a compose service's image, and what the engine knows about it."""
+    if not (build := service.get("build")):
+        return service["image"], pulled_image(service["image"], request)
+    context = Path(build["context"])
+    dockerfile = build.get("dockerfile_inline") or read_text(context / build["dockerfile"])
+    options = [f"--build-arg={name}={value}" for name, value in build.get("args", {}).items() if value is not None]
+    options += [f"--target={build['target']}"] if "target" in build else []
+    content = request.run.once(f"context {context}", lambda: folder_digest(context, walk(context)))
+    tag = f"{REPOSITORY}:{digest(content, dockerfile, options)}"
+    return tag, _provided(
+        tag, request, "building a service's image", lambda: _build_from(dockerfile, context, tag, request, *options)
+    )
 
 
 def _provided(name: str, request: SandboxRequest, activity: str, make: Callable[[], object]) -> dict[str, Any]:

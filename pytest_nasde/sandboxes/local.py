@@ -22,6 +22,7 @@ from pytest_nasde.host.programs import last_lines, run_program
 from pytest_nasde.sandboxes import bubblewrap
 from pytest_nasde.sandboxes.base import Layout, Platform, Sandbox, SandboxRequest, Tool
 from pytest_nasde.sandboxes.folders import keep_folder, kept_folder
+from pytest_nasde.sandboxes.policies import network_modes
 from pytest_nasde.sandboxes.posix import ShellSandbox
 from pytest_nasde.sandboxes.processes import Process
 from pytest_nasde.sandboxes.shell import STDERR, STDOUT, Channel
@@ -51,6 +52,10 @@ class Local:
         asked = {
             "environment.cpus": config.environment.cpus,
             "environment.memory_mb": config.environment.memory_limit_mb,
+            "environment.gpus": config.environment.gpus,
+            "the sidecars in environment/docker-compose.yaml": task.compose_file,
+            "network_mode: allowlist": "allowlist" in network_modes(task),
+            "another network_mode for one phase": len(network_modes(task)) > 1,
             "agent.user": config.agent.user,
             "verifier.user": config.verifier.user,
             "environment.workdir inside a system folder": bubblewrap.is_system_path(Path(_workdir(task))),

@@ -48,7 +48,11 @@ class ShellSandbox(ABC):
         layout = self.layout
         logs = " ".join(quote(f"{layout.logs}/{name}") for name in ("agent", "verifier", "artifacts"))
         make = f"mkdir -p {quote(layout.workdir)} {quote(layout.private)} {logs} && chmod 777 {logs} || exit"
-        self._flavour, now = administer(self, make + _PROBE).decode().split()[-2:]
+        self.probe(make)
+
+    def probe(self, preparation: str = "") -> None:
+        """Finds out which tools there are, and the time."""
+        self._flavour, now = administer(self, preparation + _PROBE).decode().split()[-2:]
         # GNU find can come with a `date` that does not know %N.
         self._begun_at = re.sub(r"\.\D*$", "", now)
 

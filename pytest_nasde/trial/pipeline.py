@@ -25,7 +25,14 @@ from pytest_nasde.trial.checks import llm
 from pytest_nasde.trial.checks.results import Observation, apply_results, result_of
 from pytest_nasde.trial.failures import failure_of
 from pytest_nasde.trial.redaction import Redactor
-from pytest_nasde.trial.spec import TrialSpec, agent_name, check_pairing, check_task, configuration_fingerprint
+from pytest_nasde.trial.spec import (
+    TrialSpec,
+    agent_name,
+    check_pairing,
+    check_sandbox,
+    check_task,
+    configuration_fingerprint,
+)
 from pytest_nasde.trial.status import Status
 
 # Trials that the disk had no room for. A trial's other tests run in the same process, and must not pay for it again.
@@ -156,7 +163,7 @@ class _Pipeline:
         elif self.questions:
             findings.problems.append(f"{spec.task.where}: a required llm check needs a reviewer, and there is none")
         findings.problems += check_pairing(spec.task, spec.variant, plan)
-        findings.problems += spec.sandboxes.problems(spec.task, trusted=plan.trusted, plugins=plan.equipment.plugins)
+        findings.problems += check_sandbox(spec.task, plan, spec.sandboxes)
         findings.raise_problems()
         return plan
 

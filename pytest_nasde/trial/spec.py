@@ -11,6 +11,8 @@ from pytest_nasde.errors import ConfigError, Findings
 from pytest_nasde.host.cache import digest
 from pytest_nasde.host.run_state import RunState
 from pytest_nasde.sandboxes.base import Keeps, SandboxFactory
+from pytest_nasde.sandboxes.local import Local
+from pytest_nasde.sandboxes.policies import host_list_problems
 from pytest_nasde.trial.reviewing import Reviewing
 
 
@@ -34,7 +36,7 @@ class TrialSpec:
 
 
 def check_task(task: Task, findings: Findings) -> None:
-    findings.problems += task.unsupported()
+    findings.problems += [*task.unsupported(), *host_list_problems(task)]
     for table in ("environment", "verifier"):
         with findings.gathering():
             task.variables(table)
@@ -57,12 +59,24 @@ def agent_name(variant: Variant, agent: Agent) -> str:
 
 
 def check_pairing(task: Task, variant: Variant, plan: Plan) -> list[str]:
-    if plan.needs_model and task.config.environment.network == "no-network":
-        return [
-            f"{task.where}: environment.network_mode: no-network is not supported yet with {variant.config.agent}, "
-            "which has to reach its model"
-        ]
-    return []
+    if (task.config.agent.network_mode or task.config.environment.network) == "public":
+        return []
+    restricted = f"{task.name} restricts the agent's network"
+    proxies = [name for name in plan.env if name.lower() in {"http_proxy", "https_proxy", "all_proxy", "no_proxy"}]
+    problems = [f"env.{name}: {restricted}, which takes a proxy of its own; remove it" for name in proxies]
+    if plan.needs_model and not plan.model_urls:
+        problems.append(f"{restricted}, and this agent's plan has no model_urls to keep open; add them")
+    return [f"{variant.where}: {problem}" for problem in problems]
+
+
+def check_sandbox(task: Task, plan: Plan, sandboxes: SandboxFactory) -> list[str]:
+    problems = sandboxes.problems(task, trusted=plan.trusted, plugins=plan.equipment.plugins)
+    if isinstance(sandboxes, Local) and plan.model_urls and task.config.environment.network == "no-network":
+        problems.append(
+            f"{task.where}: the local sandbox cannot honour no-network for an agent that has to reach its model; "
+            "use Docker"
+        )
+    return problems
 
 
 def configuration_fingerprint(variant: Variant, agent: Agent, plan: Plan) -> str:

@@ -143,11 +143,6 @@ def test_only_a_canary_marker_is_dropped_from_the_prompt(tmp_path, first_line, k
     assert load(tmp_path, {PROMPT: text})[0].tasks["t"].instruction == (text if kept else "Do it.")
 
 
-def test_allowed_hosts_never_leave_the_network_open(tmp_path):
-    task = load(tmp_path, {TASK: nested("environment.allowed_hosts", ["a.test"])})[0].tasks["t"]
-    assert "allowed_hosts: an allowlist is not supported yet" in task.unsupported()[0]
-
-
 def test_a_default_that_has_no_effect_is_a_warning(tmp_path):
     (warning,) = load(tmp_path, {"nasde.toml": nested("defaults.timeout_sec")})[1].warnings
     assert "defaults.timeout_sec: ignored; set agent.timeout_sec" in warning

@@ -51,4 +51,4 @@ def test_no_network_is_refused_for_an_agent_that_needs_a_model(bench):
     bench.variant(agent="claude", model="claude-sonnet-4-6")
     result = bench.run()
     assert (result.code, result.trials) == (4, [])
-    assert "no-network is not supported yet with claude" in result.output
+    assert "cannot honour no-network for an agent that has to reach its model" in result.output
