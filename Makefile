@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint agents soak simulate
+.PHONY: demo test lint agents soak simulate test-podman
 
 demo: .venv/.installed
 	$(BIN)/pytest example_benchmark --nasde-variant=oracle --nasde-baseline=nop --nasde-attempts=2 \
@@ -17,6 +17,10 @@ test: agents
 # Takes minutes and needs Docker, so CI leaves it out.
 soak: .venv/.installed-dev
 	$(BIN)/python -m tests.soak
+
+# Needs root on Debian.
+test-podman: agents
+	.ci/with-podman $(BIN)/pytest tests/sandboxes/test_contract.py tests/agents/test_claude.py -k 'TestDocker or instructions_reach'
 
 simulate: .venv/.installed-dev
 	$(BIN)/python -m tests.comparison.simulation

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any
 
 from pytest_nasde.benchmark.files import File, write_folder
 from pytest_nasde.benchmark.plugins import Plugin
@@ -25,7 +25,7 @@ from pytest_nasde.sandboxes.folders import keep_folder, kept_folder
 from pytest_nasde.sandboxes.policies import network_modes
 from pytest_nasde.sandboxes.posix import ShellSandbox
 from pytest_nasde.sandboxes.processes import Process
-from pytest_nasde.sandboxes.shell import STDERR, STDOUT, Channel
+from pytest_nasde.sandboxes.shell import Channel, pipe_channel
 from pytest_nasde.sandboxes.terminal import exports, hand_over
 
 if TYPE_CHECKING:
@@ -185,7 +185,7 @@ class ConfinedSandbox(LocalSandbox):
                 writer = io.FileIO(os.open(paths[2], os.O_WRONLY | os.O_NONBLOCK), "w")
                 for pipe in (writer, *readers):
                     os.set_blocking(pipe.fileno(), True)
-                return _channel(writer, *readers)
+                return pipe_channel(writer, *readers)
             time.sleep(0.001)
         for reader in readers:
             reader.close()
@@ -209,7 +209,7 @@ class UnconfinedSandbox(LocalSandbox):
     def open_shell(self, user: str) -> Channel:
         child = self.spawn(["/bin/sh"])
         assert child.stdin and child.stdout and child.stderr
-        return _channel(child.stdin, child.stdout, child.stderr)
+        return pipe_channel(child.stdin, child.stdout, child.stderr)
 
     def processes(self) -> tuple[dict[int, Process], int | None]:
         # Lets the last command's own pipes close first.
@@ -287,17 +287,3 @@ def _run_setup(sandbox: Sandbox, request: SandboxRequest) -> None:
             ending = "ran past environment.build_timeout_sec" if done.timed_out else f"exited {done.exit_code}"
             said = last_lines(done.stdout + done.stderr)
             raise InfrastructureError(Fault.BUILD, f"{origin}: `{command}` {ending}:\n{said}")
-
-
-def _channel(stdin: IO[bytes], stdout: IO[bytes], stderr: IO[bytes]) -> Channel:
-    def write(data: bytes) -> None:
-        view = memoryview(data)
-        while view:
-            view = view[stdin.write(view) :]
-
-    def read(stream: int, pipe: IO[bytes]) -> Iterator[tuple[int, bytes]]:
-        with pipe:
-            while chunk := pipe.read(65536):
-                yield stream, chunk
-
-    return Channel(write, [read(STDOUT, stdout), read(STDERR, stderr)], stdin.close)

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from shlex import quote
+from typing import IO
 
 from pytest_nasde.sandboxes.base import Sink
 
@@ -34,6 +35,22 @@ class Channel:
     outputs: Sequence[Iterator[tuple[int, bytes]]]
     """Each yields (STDOUT or STDERR, bytes), blocks while there is nothing, and ends when the shell does."""
     close: Callable[[], object]
+
+
+def pipe_channel(stdin: IO[bytes], stdout: IO[bytes], stderr: IO[bytes]) -> Channel:
+    """For unbuffered pipes."""
+
+    def write(data: bytes) -> None:
+        view = memoryview(data)
+        while view:
+            view = view[stdin.write(view) :]
+
+    def read(stream: int, pipe: IO[bytes]) -> Iterator[tuple[int, bytes]]:
+        with pipe:
+            while chunk := pipe.read(65536):
+                yield stream, chunk
+
+    return Channel(write, [read(STDOUT, stdout), read(STDERR, stderr)], stdin.close)
 
 
 class Shell:

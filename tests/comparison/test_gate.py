@@ -217,3 +217,12 @@ def test_ablation_says_what_each_part_adds(bench):
         assert "+100 points" in rows["skill", "vital"]
         assert rows["skill", "vital"].endswith("better")
         assert rows["skill", "idle"].endswith("can't tell")
+
+
+def test_shards_merge_into_one_verdict(suite):
+    shards = [suite.run("good,bad", TWICE, *(f"tasks/{name}" for name in names)) for names in ("a", "bcd")]
+    jobs = [shard.trials[0].folder.parent for shard in shards]
+    assert "so few trials" in suite.nasde("compare", jobs[0], "--baseline=good").output
+    merged = suite.nasde("compare", *jobs, jobs[0], "--baseline=good")
+    assert merged.code == 1
+    assert "pass rate 75% 0%" in " ".join(merged.output.split())
