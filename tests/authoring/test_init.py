@@ -37,6 +37,8 @@ def test_a_new_benchmark_runs_at_once(any_bench):
     result = any_bench.run("oracle,nop", f"--nasde-sandbox={any_bench.sandbox}")
     assert sorted((t.record.variant, t.outcome) for t in result.trials) == [("nop", "failed"), ("oracle", "passed")]
     assert "warning" not in result.output.lower()
+    checked = any_bench.nasde("check", f"--sandbox={any_bench.sandbox}", "--repeats=1")
+    assert checked.code == 0, checked
 
 
 def test_nothing_is_overwritten(tmp_path, capsys):
