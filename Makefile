@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint agents soak simulate test-podman
+.PHONY: demo test test-kubernetes lint agents soak simulate test-podman
 
 demo: .venv/.installed
 	$(BIN)/pytest example_benchmark --nasde-variant=oracle --nasde-baseline=nop --nasde-attempts=2 \
@@ -13,6 +13,10 @@ demo: .venv/.installed
 
 test: agents
 	$(BIN)/pytest tests -n 3
+
+# Needs root on Debian, and micromamba.
+test-kubernetes: agents
+	.ci/with-cluster $(BIN)/pytest tests/kubernetes
 
 # Takes minutes and needs Docker, so CI leaves it out.
 soak: .venv/.installed-dev

@@ -1,17 +1,20 @@
 """nasde.toml and pricing.toml."""
 
 import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from pytest_nasde.benchmark.documents import (
     Count,
     NonNegative,
+    Positive,
     PositiveCount,
     Table,
+    Text,
     Texts,
     Word,
     check_file_names,
@@ -46,6 +49,39 @@ class Local(Table):
     read_only: Texts = Field(default_factory=list)
 
 
+class Toleration(Table):
+    key: Word | None = None
+    operator: Literal["Equal", "Exists"] | None = None
+    value: Text | None = None
+    effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] | None = None
+
+
+class KubernetesSettings(Table):
+    registry: Word | None = None
+    context: Word | None = None
+    namespace: Word | None = None
+    node_selector: dict[str, Text] = Field(default_factory=dict)
+    tolerations: list[Toleration] = Field(default_factory=list)
+    image_pull_secrets: Texts = Field(default_factory=list)
+    labels: dict[str, Text] = Field(default_factory=dict)
+    annotations: dict[str, Text] = Field(default_factory=dict)
+    runtime_class: Word | None = None
+    priority_class: Word | None = None
+    default_cpus: NonNegative = 0.5
+    default_memory_mb: Count = 1024
+    gpu_resource: Word = "nvidia.com/gpu"
+    gpu_type_label: Word | None = None
+    queue_timeout_sec: Positive = 1800
+
+    @field_validator("registry")
+    @classmethod
+    def _names_its_host(cls, registry: str) -> str:
+        # Without a host, Docker would push the user's source code to Docker Hub.
+        if not re.fullmatch(r"(localhost|[\w-]+(\.[\w-]+)+|[\w-]+(?=:))(:\d+)?(/[a-z0-9][a-z0-9._-]*)+", registry):
+            raise ValueError('should be a host and a repository with no tag, such as "registry.example.com/team/nasde"')
+        return registry
+
+
 class Evaluation(Table):
     backend: Word | None = None
     model: Word | None = None
@@ -69,6 +105,7 @@ class ProjectFile(Table):
     defaults: Defaults = Field(default_factory=Defaults)
     docker: Docker = Field(default_factory=Docker)
     local: Local = Field(default_factory=Local)
+    kubernetes: KubernetesSettings = Field(default_factory=KubernetesSettings)
     evaluation: Evaluation = Field(default_factory=Evaluation)
     reporting: Reporting = Field(default_factory=Reporting)
     calibration: dict[str, Any] | None = None

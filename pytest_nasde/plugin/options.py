@@ -12,7 +12,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add(
         "--nasde-attempts", type=arguments.count, default=1, metavar="N", help="Independent tries per task and variant."
     )
-    add("--nasde-sandbox", type=arguments.name, metavar="NAME", help="auto (default), docker, local or module:Class.")
+    add(
+        "--nasde-sandbox",
+        type=arguments.name,
+        metavar="NAME",
+        help="auto (default), docker, local, kubernetes or module:Class.",
+    )
     add("--nasde-allow-unconfined", action="store_true", help="Let an agent use the local sandbox without bubblewrap.")
     add("--nasde-model", type=arguments.name, metavar="MODEL", help="Use this model instead of each variant's.")
     add(

@@ -16,9 +16,10 @@ from pytest_nasde.host.run_state import RunState
 from pytest_nasde.sandboxes.base import SandboxFactory
 from pytest_nasde.sandboxes.docker import Docker
 from pytest_nasde.sandboxes.engine import engine_problem, remove_containers_of
+from pytest_nasde.sandboxes.kubernetes.cluster import remove_pods_of
 from pytest_nasde.sandboxes.local import Local
 
-BUILT_IN = ("auto", "docker", "local")
+BUILT_IN = ("auto", "docker", "local", "kubernetes")
 
 
 def sandbox_name(option: str | None, project: Project) -> str:
@@ -36,6 +37,10 @@ def choose_sandbox(option: str | None, task: Task, run: RunState, *, allow_uncon
         return cast(SandboxFactory, instantiate(name, task.project.root, "sandbox", "start"))
     if name == "local":
         return Local(allow_unconfined)
+    if name == "kubernetes":
+        from pytest_nasde.sandboxes.kubernetes.factory import Kubernetes
+
+        return Kubernetes(task.project, run)
     # Asked once, so that an engine which stops mid-run gives errors instead of trials of another kind.
     no_engine = run.once("engine problem", engine_problem)
     if not no_engine:
@@ -53,11 +58,14 @@ def temporary_folders(run: RunState) -> list[Path]:
 
 
 def sweep(run: RunState) -> None:
-    """Removes the run's containers and folders. If the engine is away, the run stays on record for a later sweep."""
+    """Removes the run's containers, pods and folders. If some are out of reach, it stays on record for later."""
     for folder in temporary_folders(run):
         remove_tree(folder)
-    if run.get("engine used"):
-        remove_containers_of(run.id)
+    try:
+        if run.get("engine used"):
+            remove_containers_of(run.id)
+    finally:
+        remove_pods_of(run)
     run.end()
 
 

@@ -1,0 +1,102 @@
+"""One pod, from the wait for a node to its removal."""
+
+import secrets
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from pytest_nasde.errors import Fault, InfrastructureError
+from pytest_nasde.sandboxes.kubernetes.cluster import Cluster, Json, Refused
+from pytest_nasde.sandboxes.kubernetes.manifest import CONTAINER
+from pytest_nasde.sandboxes.kubernetes.status import fault_of, is_running, unscheduled_because
+from pytest_nasde.sandboxes.kubernetes.streams import Stream
+
+_WATCH_INTERVAL_SEC = 10
+_STATUS_LAG_SEC = 10
+
+
+class Pod:
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster = cluster
+        self.name = f"nasde-{secrets.token_hex(8)}"
+        self.fault: InfrastructureError | None = None
+        self._streams: list[Stream] = []
+        self._removed = threading.Event()
+
+    def start(self, manifest: Json, report: Callable[[str], None], *, queue_sec: float, pull_sec: float) -> None:
+        began, placed, created = time.monotonic(), 0.0, False
+        while True:
+            try:
+                if not created:
+                    self.cluster.create_pod(manifest)
+                    created = True
+                pod = self.cluster.read_pod(self.name)
+                if fault := fault_of(pod):
+                    raise fault
+                assert pod
+                if is_running(pod):
+                    break
+                obstacle = unscheduled_because(pod)
+            except Refused as error:
+                if not error.is_over_quota:
+                    raise
+                obstacle = str(error)
+            now = time.monotonic()
+            if obstacle and now - began > queue_sec:
+                raise InfrastructureError(
+                    Fault.SETUP, f"no room for the pod in {queue_sec:g} s (kubernetes.queue_timeout_sec): {obstacle}"
+                )
+            if not obstacle and now - (placed := placed or now) > pull_sec:
+                raise InfrastructureError(
+                    Fault.ENGINE, f"the pod did not start on its node in {pull_sec:g} s (environment.build_timeout_sec)"
+                )
+            report(f"waiting for a node: {obstacle}" if obstacle else "starting the pod")
+            time.sleep(min(0.1 + (now - (placed or began)) / 20, 3))
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def exec(self, argv: Sequence[str]) -> Stream:
+        return self._connect("exec", command=list(argv), stdout=True, stderr=True)
+
+    def attach(self) -> Stream:
+        """The input of process 1."""
+        stream = self._connect("attach")
+        # Answers to pings would otherwise pile up.
+        threading.Thread(target=list, args=(stream.read(),), daemon=True).start()
+        return stream
+
+    def diagnose(self, *, patient: bool = False) -> InfrastructureError | None:
+        """What has become of the pod. If `patient`, the node gets a while to report it."""
+        deadline = time.monotonic() + (_STATUS_LAG_SEC if patient else 0)
+        with suppress(InfrastructureError):
+            while not self.fault:
+                self.fault = fault_of(self.cluster.read_pod(self.name))
+                if self.fault or time.monotonic() > deadline:
+                    break
+                time.sleep(0.25)
+        return self.fault
+
+    def remove(self) -> None:
+        self._removed.set()
+        self._disconnect()
+        self.cluster.delete_pod(self.name)
+
+    def _connect(self, action: str, **options: object) -> Stream:
+        if self.fault:
+            raise self.fault
+        stream = Stream(self.cluster.connect(action, self.name, container=CONTAINER, **options))
+        self._streams.append(stream)
+        return stream
+
+    def _watch(self) -> None:
+        """Connections to a lost node stay open and silent, which would pass for an agent that ran out of time."""
+        while not self._removed.wait(_WATCH_INTERVAL_SEC):
+            if self.diagnose():
+                self._disconnect()
+                return
+            for stream in list(self._streams):
+                stream.keep_alive()
+
+    def _disconnect(self) -> None:
+        for stream in list(self._streams):
+            stream.close()

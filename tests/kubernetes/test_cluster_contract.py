@@ -1,0 +1,43 @@
+from contextlib import closing
+
+import pytest
+
+from pytest_nasde.errors import InfrastructureError
+from pytest_nasde.sandboxes.kubernetes.factory import Kubernetes
+from pytest_nasde.testing import STARTING_FILES, SandboxContract, starter
+from tests.kubernetes.cluster import ClusterBench, pods
+from tests.rig.bench import write
+from tests.rig.parts import BARE_IMAGE, IMAGE
+
+
+class FromItsOwnProject:
+    def start(self, request):
+        return Kubernetes(request.task.project, request.run).start(request)
+
+
+class TestKubernetes(SandboxContract):
+    image = IMAGE
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def start(cls, tmp_path_factory, kubeconfig):
+        bench = ClusterBench(tmp_path_factory.mktemp("bench"))
+        bench.configure(cls.image)
+        write(bench.root / "start", STARTING_FILES)
+        with starter(FromItsOwnProject(), bench.task(nasde={"source": {"path": "../../start"}})) as start:
+            yield start
+
+    def test_closing_removes_the_pod(self, start):
+        with closing(start()) as sandbox:
+            assert sandbox.pod.name in [pod["metadata"]["name"] for pod in pods()]
+        assert sandbox.pod.name not in [pod["metadata"]["name"] for pod in pods()]
+
+    def test_runs_commands_as_another_account(self, sandbox):
+        assert sandbox.exec("id -u; id -G", user="nobody").stdout == b"65534\n65534\n"
+        assert sandbox.exec("touch /etc/mine", user="nobody").exit_code == 1
+        with pytest.raises(InfrastructureError, match="no account 'ghost'"):
+            sandbox.exec("true", user="ghost")
+
+
+class TestKubernetesOnBusybox(TestKubernetes):
+    image = BARE_IMAGE
