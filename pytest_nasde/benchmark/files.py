@@ -40,11 +40,11 @@ def walk(folder: Path, skip: Collection[str] = LITTER) -> Iterator[str]:
                 yield entry.name
 
 
-def read_folder(folder: Path, skip: Collection[str] = LITTER) -> list[File]:
+def read_folder(folder: Path, skip: Collection[str] = LITTER, only: Iterable[str] | None = None) -> list[File]:
     """A user's folder. Links that leave it are followed, since their targets are not in the sandbox."""
     files = []
     try:
-        for path in walk(folder, skip):
+        for path in walk(folder, skip) if only is None else only:
             source = folder / path
             if source.is_symlink() and _stays_inside(source, folder):
                 files.append(File(path, os.fsencode(source.readlink()), is_link=True))

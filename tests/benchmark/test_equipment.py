@@ -4,7 +4,9 @@ import pytest
 
 from pytest_nasde.agents.choice import choose_agent
 from pytest_nasde.benchmark.equipment import equip
+from pytest_nasde.benchmark.files import LITTER
 from pytest_nasde.benchmark.loading import load_benchmark
+from pytest_nasde.benchmark.referenced import referenced_files
 from pytest_nasde.benchmark.variant import Overrides
 from pytest_nasde.errors import ConfigError, Findings
 from tests.agents.contract import plugin, skill
@@ -104,3 +106,10 @@ def test_harbor_config_adds_only_what_the_user_wrote_into_it(files, generated_in
     assert sorted(own.name for own in given.skills) == ["extra", "own"]
     assert {name: server.kind for name, server in given.servers.items()} == {"state": "stdio", "docs": "sse"}
     assert (config.env, given.claude_config) == ({"MODE": "strict"}, {"theme": "dark"})
+
+
+def test_evals_and_a_benchmark_inside_a_plugin_stay_out_of_it(tmp_path):
+    answers = ["evals/case/graders/a.md", "skills/s/evals/evals.json", "bench/tasks/t/task.toml", "bench/jobs/j/x"]
+    kept = ["bench/notes.md", "skills/s/SKILL.md", "src/lib/evals/run.py"]
+    write(tmp_path, dict.fromkeys([*answers, *kept], ""))
+    assert [file.path for file in referenced_files(tmp_path, "", LITTER, "here")] == kept

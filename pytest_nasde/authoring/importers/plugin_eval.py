@@ -63,7 +63,7 @@ def convert(folder: Path, destination: Destination) -> Draft:
 
     nasde: dict[str, Any] = {"source": {"path": "workspace"}} if workspace else {}
     nasde |= destination.environment(setup, setup)
-    if plugin := _plugin(case, folder, destination, notes):
+    if plugin := _plugin(case, folder, notes):
         nasde["plugin"] = {"path": destination.path_to(plugin)}
     env = {name: value for name, value in case.env.items() if not REFERENCE.search(value)}
     notes += [f"env.{name}: left out; here it would read a host variable" for name in case.env if name not in env]
@@ -154,16 +154,15 @@ def _workspace(case: Case, graders: list[Grader], folder: Path, notes: list[str]
     return files, setup
 
 
-def _plugin(case: Case, folder: Path, destination: Destination, notes: list[str]) -> Path | None:
+def _plugin(case: Case, folder: Path, notes: list[str]) -> Path | None:
     named = [(folder / path).resolve() for path in case.plugins]
     plugin = next((home for home in named or folder.parents if (home / MANIFEST).is_file()), None)
     notes += [f"plugins: {shown(path)} is left out; add it to the variant" for path in named if path != plugin]
     if plugin is None:
         notes.append(f"no {MANIFEST} was found for this case; name the plugin in [nasde.plugin]")
         return None
-    for private in (folder, destination.project.root):
-        if private.is_relative_to(plugin):
-            notes.append(f"the agent can read the whole plugin, and so {private.relative_to(plugin)}/; move that out")
+    if folder.is_relative_to(plugin) and not folder.is_relative_to(plugin / "evals"):
+        notes.append(f"the agent can read {folder.relative_to(plugin)}/ in the plugin; move that out, or into evals/")
     if any((home / "mocks").is_dir() for home in (folder, *folder.parents) if plugin in home.parents):
         notes.append("mocks: left out; the plugin's real MCP servers run, inside the sandbox")
     return plugin
