@@ -34,7 +34,7 @@ class AnthropicReviewer:
     name = "anthropic"
 
     def prepare(self) -> Setup:
-        secrets = frozenset(filter(None, map(self._variable, KEYS)))
+        secrets = frozenset(filter(None, (self.environ.get(name, "").strip() for name in KEYS)))
         if not secrets:
             raise ConfigError("the anthropic reviewer has no key; set ANTHROPIC_API_KEY in the environment or in .env")
         return Setup((TOOLS, self.max_turns), secrets)
@@ -43,16 +43,8 @@ class AnthropicReviewer:
         import anthropic
 
         answer = Answer()
-        headers = (line.partition(":") for line in (self._variable("ANTHROPIC_CUSTOM_HEADERS") or "").splitlines())
-        client = anthropic.Anthropic(
-            api_key=self._variable("ANTHROPIC_API_KEY"),
-            auth_token=self._variable("ANTHROPIC_AUTH_TOKEN"),
-            base_url=self._variable("ANTHROPIC_BASE_URL"),
-            default_headers={name.strip(): value.strip() for name, _, value in headers if value},
-            max_retries=self.retries,
-        )
         try:
-            with client:
+            with client_for(self.environ, self.retries) as client:
                 self._converse(client, question, answer)
         except anthropic.APIError as error:
             answer.fault = model_fault(getattr(error, "status_code", None), error.message)
@@ -105,8 +97,16 @@ class AnthropicReviewer:
         )
         return reply
 
-    def _variable(self, name: str) -> str | None:
-        return self.environ.get(name, "").strip() or None
+
+def client_for(environ: Mapping[str, str], retries: int) -> "Anthropic":
+    import anthropic
+
+    headers = (line.partition(":") for line in environ.get("ANTHROPIC_CUSTOM_HEADERS", "").splitlines())
+    key, token, url = (environ.get(name, "").strip() or None for name in (*KEYS, "ANTHROPIC_BASE_URL"))
+    own_headers = {name.strip(): value.strip() for name, _, value in headers if value}
+    return anthropic.Anthropic(
+        api_key=key, auth_token=token, base_url=url, default_headers=own_headers, max_retries=retries
+    )
 
 
 def _tool_results(question: Question, blocks: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -30,7 +30,7 @@ _NEEDS_BUILDKIT = re.compile(
 )
 _NETWORK_TROUBLE = re.compile(r"toomanyrequests|TLS handshake timeout|connection reset|503 Service|502 Bad", re.I)
 
-_INSTALL_GIT = """
+INSTALL_GIT = """
 command -v git >/dev/null && exit
 tools='git curl wget ca-certificates'
 if command -v apt-get >/dev/null; then
@@ -122,8 +122,8 @@ def _add_plugins(base: str, image: dict[str, Any], tag: str, request: SandboxReq
         for number, plugin in enumerate(request.plugins):
             write_folder(plugin.files, Path(scratch, str(number)))
             data = quote(f"{plugin.root}-data")
-            lines += [f"COPY {json.dumps([str(number), plugin.root])}", _run(f"mkdir -p {data}")]
-            lines += [_run(plugin.build_script), _run(f"chmod -R a+rwX {data}")]
+            lines += [f"COPY {json.dumps([str(number), plugin.root])}", run_line(f"mkdir -p {data}")]
+            lines += [run_line(plugin.build_script), run_line(f"chmod -R a+rwX {data}")]
         lines.append(f"USER {(image.get('Config') or {}).get('User') or 0}")
         _build_from("\n".join(lines), Path(scratch), tag, request)
 
@@ -169,9 +169,9 @@ def _without_leftovers(context: Path, scratch: Path) -> Path:
 def _generated_dockerfile(request: SandboxRequest) -> str:
     task = request.task
     image_user = _pulled(task.base_image, request).get("Config", {}).get("User")
-    lines = [f"FROM {task.base_image}", "USER 0", _run(_INSTALL_GIT), _run(_TRUST_REPOSITORY)]
+    lines = [f"FROM {task.base_image}", "USER 0", run_line(INSTALL_GIT), run_line(_TRUST_REPOSITORY)]
     lines += [f"WORKDIR {json.dumps(task.config.environment.workdir or '/app', ensure_ascii=False)}", "COPY source/ ./"]
-    lines += map(_run, task.build_commands)
+    lines += map(run_line, task.build_commands)
     if owner := task.config.agent.user or image_user:
         lines.append(f"RUN {json.dumps(['chown', '-R', owner, '.'])}")
     return "\n".join([*lines, f"USER {image_user or 0}"])
@@ -180,11 +180,11 @@ def _generated_dockerfile(request: SandboxRequest) -> str:
 def _one_commit_dockerfile(base: str, request: SandboxRequest) -> str:
     settings = (find_image(base) or {})["Config"]
     workdir = request.task.config.environment.workdir or settings.get("WorkingDir") or "/app"
-    lines = [f"FROM {base}", "USER 0", f"WORKDIR {json.dumps(workdir, ensure_ascii=False)}", _run(_ONE_COMMIT)]
+    lines = [f"FROM {base}", "USER 0", f"WORKDIR {json.dumps(workdir, ensure_ascii=False)}", run_line(_ONE_COMMIT)]
     return "\n".join([*lines, f"USER {settings.get('User') or 0}"])
 
 
-def _run(script: str) -> str:
+def run_line(script: str) -> str:
     return f"RUN {json.dumps(['/bin/sh', '-c', script], ensure_ascii=False)}"
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from pytest_nasde.authoring.mining.candidates import Dropped
 from pytest_nasde.authoring.validation import leaked_lines
 from pytest_nasde.errors import ConfigError
-from pytest_nasde.reviewers.anthropic import KEYS
+from pytest_nasde.reviewers.anthropic import KEYS, client_for
 
 _MAX_PART_CHARS = 60_000
 _ROLE = """\
@@ -42,9 +42,8 @@ class Describer:
     def _ask(self, messages: list[Any]) -> str:
         import anthropic
 
-        key, token, url = (self.environ.get(name, "").strip() or None for name in (*KEYS, "ANTHROPIC_BASE_URL"))
         try:
-            with anthropic.Anthropic(api_key=key, auth_token=token, base_url=url) as client:
+            with client_for(self.environ, retries=2) as client:
                 reply = client.messages.create(model=self.model, max_tokens=8000, system=_ROLE, messages=messages)
         except anthropic.APIError as error:
             raise Dropped(f"the model gave no description: {error.message}") from None

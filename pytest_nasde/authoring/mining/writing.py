@@ -20,7 +20,7 @@ from pytest_nasde.benchmark.agent_files import is_agent_file
 from pytest_nasde.benchmark.files import write_folder
 from pytest_nasde.benchmark.project import Project
 from pytest_nasde.benchmark.rubric import CRITERIA, Dimension
-from pytest_nasde.sandboxes.images import _INSTALL_GIT, _run
+from pytest_nasde.sandboxes.images import INSTALL_GIT, run_line
 
 _TEST_SCRIPT = """\
 #!/bin/sh
@@ -155,9 +155,9 @@ def _test_places(tree: Tree) -> list[str]:
 
 def _dockerfile(image: str, first: Sequence[str], toolchain: Toolchain) -> str:
     def runs(commands: Sequence[str]) -> list[str]:
-        return [_run(command) if "\n" in command else f"RUN {command}" for command in commands]
+        return [run_line(command) if "\n" in command else f"RUN {command}" for command in commands]
 
-    lines = [f"FROM {image}", "USER 0", _run(_INSTALL_GIT), "WORKDIR /app"]
+    lines = [f"FROM {image}", "USER 0", run_line(INSTALL_GIT), "WORKDIR /app"]
     lines += [f"COPY {json.dumps([path, f'./{path}'], ensure_ascii=False)}" for path in toolchain.manifests]
     # The benchmark's own commands may install the toolchain, and may need the source.
     if first:
