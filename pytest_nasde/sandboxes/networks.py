@@ -108,6 +108,9 @@ class Networks:
                 self._gate.close()
 
     def _create_networks(self) -> None:
+        if self.is_restricted and not self._request.run.once("closes networks", _closes_networks):
+            problem = "this engine would leave the host's ports open to the sandbox; use Docker 20.10 or later"
+            raise InfrastructureError(Fault.SETUP, f"network_mode: {problem}")
         for key, settings in self._compose.networks.items():
             name = self.names[key] = f"{self.project}-{key}"
             closed = self.is_restricted or bool(settings.get("internal"))
@@ -148,3 +151,11 @@ class Networks:
         proxy, direct = f"http://{gate}:{Gate.PORT}", ["localhost", "127.0.0.1", gate, *self._compose.host_names]
         variables = {"http_proxy": proxy, "https_proxy": proxy, "no_proxy": ",".join(direct)}
         return variables | {name.upper(): value for name, value in variables.items()} | {"NODE_USE_ENV_PROXY": "1"}
+
+
+def _closes_networks() -> bool:
+    """Other engines pass over the option that keeps the host off a network."""
+    with engine() as api:
+        version = api.version()
+    is_podman = any("podman" in part["Name"].lower() for part in version.get("Components") or ())
+    return not is_podman and tuple(map(int, version["ApiVersion"].split("."))) >= (1, 41)

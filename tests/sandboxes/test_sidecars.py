@@ -4,10 +4,15 @@ import secrets
 import signal
 import subprocess
 import time
+from contextlib import closing
 
 import pytest
 
+from pytest_nasde.errors import InfrastructureError
+from pytest_nasde.sandboxes.base import HasServices
+from pytest_nasde.sandboxes.docker import Docker
 from pytest_nasde.sandboxes.engine import RUN_LABEL, TRIAL_LABEL, engine
+from pytest_nasde.testing import starter
 from tests.rig.bench import passes_if
 from tests.rig.parts import BARE_IMAGE, require
 
@@ -109,6 +114,20 @@ def test_a_service_that_fails_is_an_error_that_quotes_it(composed):
     assert (dies.record.error.kind, dies.record.error.message) == ("setup", "the service db exited with code 3\n42")
     assert "db is unhealthy: poorly" in sick.record.error.message
     assert without.outcome == "passed"
+
+
+def test_a_sidecar_can_be_used_as_a_sandbox(composed):
+    db = "{image: 'busybox:latest', command: sleep 99, working_dir: /data}"
+    compose_task(composed, "task", f"services: {{db: {db}}}")
+    with starter(Docker(), composed.root / "tasks/task") as start, closing(start()) as sandbox:
+        assert isinstance(sandbox, HasServices) and sandbox.service("main") is sandbox
+        db = sandbox.service("db")
+        assert db.exec("echo row >dump", timeout=60).exit_code == 0
+        assert db.changes("/data").written == {"dump": 4}
+        assert [file.content for file in db.download("/data", ["dump"], limit=99)] == [b"row\n"]
+        assert sandbox.exec("test -e /data/dump").exit_code == 1
+        with pytest.raises(InfrastructureError, match="no service 'ghost'"):
+            sandbox.service("ghost")
 
 
 def test_what_cannot_be_honoured_is_refused_by_name(composed):
