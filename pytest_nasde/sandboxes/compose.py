@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pytest_nasde.benchmark.documents import shown
+from pytest_nasde.benchmark.documents import read_text, shown
 from pytest_nasde.benchmark.task import Task
 from pytest_nasde.errors import ConfigError
 from pytest_nasde.host.programs import last_lines
@@ -87,12 +87,14 @@ def read_compose(task: Task) -> Compose:
     refused = list(_shared_refusals(document))
     for name, service in compose.services.items():
         refused += (f"services.{name}.{part}" for part in _service_refusals(name, service, folder, task))
+    if "env_file" in read_text(path):
+        refused += _env_file_refusals(_parsed(task, folder / path.name, "--no-env-resolution"), folder)
     if refused:
         raise ConfigError(*(f"{shown(path)}: {part}" for part in refused))
     return compose
 
 
-def _parsed(task: Task, path: Path) -> dict[str, Any]:
+def _parsed(task: Task, path: Path, *options: str) -> dict[str, Any]:
     environment = task.config.environment
     variables = {
         # Other variables of the host come in through `environment.env` only, where their values are known as secrets.
@@ -108,7 +110,7 @@ def _parsed(task: Task, path: Path) -> dict[str, Any]:
     }
     files = [f"--project-directory={path.parent}", "--project-name=task", "--file=-", f"--file={path}"]
     done = subprocess.run(
-        ["docker", "compose", *files, "config", "--format=json"],
+        ["docker", "compose", *files, "config", "--format=json", *options],
         input=json.dumps({"services": {MAIN: {"image": MAIN_IMAGE}}}).encode(),
         env=variables,
         capture_output=True,
@@ -121,6 +123,15 @@ def _parsed(task: Task, path: Path) -> dict[str, Any]:
         fix = "give it a default, or pass it in through environment.env in task.toml"
         raise ConfigError(*(f"{shown(path)}: ${{{name}}} is not set; {fix}" for name in unset))
     return dict(json.loads(done.stdout.replace(b"$$", b"$")))
+
+
+def _env_file_refusals(unresolved: dict[str, Any], folder: Path) -> Iterator[str]:
+    """One such as the benchmark's own `.env` would bring the user's keys in, unredacted."""
+    for name, service in unresolved["services"].items():
+        for entry in service.get("env_file", ()):
+            path = entry if isinstance(entry, str) else entry["path"]
+            if not (folder / path).resolve().is_relative_to(folder):
+                yield f"services.{name}.env_file: {path} is outside environment/; move it there"
 
 
 def _shared_refusals(document: dict[str, Any]) -> Iterator[str]:

@@ -108,8 +108,14 @@ def test_a_service_that_fails_is_an_error_that_quotes_it(composed):
     )
     sick = "command: sleep 99, healthcheck: {test: 'echo poorly; false', interval: 100ms, retries: 1}"
     compose_task(composed, "sick", service % (sick, "service_healthy"))
-    own_image = "services: {main: {image: 'python:3.12', working_dir: /srv}}"
-    compose_task(composed, "without", own_image, test=passes_if("[ -e /srv/done ] && command -v git"))
+    own_image = "services: {main: {image: 'python:3.12', working_dir: /srv, env_file: own.env}}"
+    compose_task(
+        composed,
+        "without",
+        own_image,
+        {"environment/own.env": "A=1"},
+        test=passes_if('[ -e /srv/done ] && [ "$A" = 1 ] && command -v git'),
+    )
     dies, sick, without = composed.run("oracle").trials
     assert (dies.record.error.kind, dies.record.error.message) == ("setup", "the service db exited with code 3\n42")
     assert "db is unhealthy: poorly" in sick.record.error.message
@@ -134,18 +140,19 @@ def test_what_cannot_be_honoured_is_refused_by_name(composed):
     wild = """
         services:
           main: {privileged: true, volumes: ["../tests:/peek"]}
-          db: {image: busybox, network_mode: host, deploy: {replicas: 2}}
+          db: {image: busybox, network_mode: host, env_file: ../../../.env, deploy: {replicas: 2}}
           web: {image: busybox, cap_add: [NET_ADMIN], networks: [theirs]}
         networks: {theirs: {external: true}}
     """
     compose_task(composed, "wild", wild, environment={"network_mode": "no-network"})
+    composed.write({".env": "KEY=secret\n"})
     composed.env["ON_THE_HOST"] = "secret"
     compose_task(composed, "unset", "services: {main: {environment: {A: '${ON_THE_HOST}'}}}")
     compose_task(composed, "misspelt", "services: {db: {imgae: busybox}}")
     result = composed.run("oracle")
     assert (result.code, result.trials) == (4, []), result
     names = ("main.privileged", "main.volumes", "db.network_mode", "db.deploy.replicas", "web.cap_add")
-    for text in (*names, "networks.theirs.external", "${ON_THE_HOST} is not set", "imgae"):
+    for text in (*names, "db.env_file", "networks.theirs.external", "${ON_THE_HOST} is not set", "imgae"):
         assert text in result.output
 
 
