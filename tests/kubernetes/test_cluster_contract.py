@@ -1,3 +1,4 @@
+import socket
 from contextlib import closing
 
 import pytest
@@ -31,6 +32,15 @@ class TestKubernetes(SandboxContract):
         with closing(start()) as sandbox:
             assert sandbox.pod.name in [pod["metadata"]["name"] for pod in pods()]
         assert sandbox.pod.name not in [pod["metadata"]["name"] for pod in pods()]
+
+    def test_a_cut_connection_is_a_retried_error_and_no_exit_code(self, start):
+        with closing(start()) as sandbox, pytest.raises(InfrastructureError, match="was cut") as raised:
+
+            def cut(data):
+                socket.socket.shutdown(sandbox.pod._streams[-1]._socket._connection, socket.SHUT_RDWR)
+
+            sandbox.exec("echo go; sleep 300", user="nobody", stdout=cut, timeout=60)
+        assert raised.value.retryable
 
     def test_runs_commands_as_another_account(self, sandbox):
         assert sandbox.exec("id -u; id -G", user="nobody").stdout == b"65534\n65534\n"

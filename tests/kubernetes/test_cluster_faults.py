@@ -77,7 +77,7 @@ def test_lasting_faults_are_named_and_not_retried(cluster_bench):
     bench.task("huge", environment={"cpus": 4096})
     bench.task("nameless", agent={"user": "ghost"}, nasde=None, environment={"docker_image": "busybox:latest"})
     result = bench.run("oracle")
-    bench.configure(registry="127.0.0.1:5000/nasde")
+    bench.configure(registry="127.0.0.1:5000/unpullable")
     unpulled = bench.run("oracle", "-k", "greedy")
     records = [trial.record for trial in (*result.trials, unpulled.trial)]
     causes = ["environment.memory_mb", "Insufficient cpu", "agent.user: the image has no account", "cannot pull"]

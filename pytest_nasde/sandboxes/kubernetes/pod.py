@@ -24,6 +24,10 @@ class Pod:
         self._streams: list[Stream] = []
         self._removed = threading.Event()
 
+    @property
+    def cut_connections(self) -> int:
+        return sum(stream.was_cut for stream in self._streams)
+
     def start(self, manifest: Json, report: Callable[[str], None], *, queue_sec: float, pull_sec: float) -> None:
         began, placed, created = time.monotonic(), 0.0, False
         while True:

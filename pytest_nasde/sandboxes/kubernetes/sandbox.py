@@ -57,7 +57,8 @@ class PodSandbox(ShellSandbox):
         self.begin()
 
     def exec(self, command: str, **options: Any) -> Finished:
-        """A command that the pod's end has cut short must not pass for one that failed."""
+        """A command that the end of the pod or of a connection has cut short must not pass for one that failed."""
+        cut_before = self.pod.cut_connections
         try:
             done = super().exec(command, **options)
         except InfrastructureError as error:
@@ -66,6 +67,8 @@ class PodSandbox(ShellSandbox):
             raise self.pod.diagnose(patient=True) or error from None
         if done.exit_code == KILLED and (fault := self.pod.diagnose()):
             raise fault
+        if done.exit_code == KILLED and self.pod.cut_connections > cut_before:
+            raise InfrastructureError(Fault.ENGINE, "the connection to the pod was cut")
         return done
 
     def open_shell(self, user: str) -> Channel:

@@ -13,6 +13,7 @@ from pytest_nasde.sandboxes.shell import STDERR, STDOUT, Channel
 T = TypeVar("T")
 
 _STDIN = b"\0"
+_EXIT_STATUS = b"\3"
 _FRAME_BYTES = 65_536
 
 
@@ -21,6 +22,9 @@ class Stream:
         self._websocket = websocket
         self._socket = websocket.sock = _SharedSocket(websocket.sock)
         self._writing = threading.Lock()
+        self._end_is_due = False
+        self.was_cut = False
+        """It ended although its process had not, and not by our wish."""
 
     @property
     def channel(self) -> Channel:
@@ -43,6 +47,9 @@ class Stream:
             while (frame := self._websocket.recv_data())[0] != ABNF.OPCODE_CLOSE:
                 if (data := frame[1])[1:] and data[0] in {STDOUT, STDERR}:
                     yield data[0], data[1:]
+                elif data[1:] and data.startswith(_EXIT_STATUS):
+                    self._end_is_due = True
+        self.was_cut = not self._end_is_due
 
     def keep_alive(self) -> None:
         """Load balancers drop a connection that is silent, as that of a thinking agent is."""
@@ -54,6 +61,7 @@ class Stream:
             self._writing.release()
 
     def close(self) -> None:
+        self._end_is_due = True
         self._socket.close()
 
 
