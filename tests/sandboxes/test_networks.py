@@ -1,0 +1,178 @@
+"""Network modes, on a real engine. Containers on the default bridge stand in for the internet."""
+
+import ipaddress
+import socket
+import threading
+from contextlib import closing
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pytest_nasde.agents.endpoints import claude_urls, codex_urls, gemini_urls
+from pytest_nasde.sandboxes.base import NetworkPolicy
+from pytest_nasde.sandboxes.docker import Docker
+from pytest_nasde.sandboxes.engine import attachments, engine, remove_container
+from pytest_nasde.sandboxes.gate_program import Proxy, is_listed
+from pytest_nasde.testing import starter
+from tests.rig.bench import KEY, passes_if
+from tests.rig.parts import BARE_IMAGE, require_sandbox
+from tests.sandboxes.test_engines import engine_socket, forwarder
+from tests.sandboxes.test_sidecars import compose_task, composed  # noqa: F401
+
+# Prints the names of the addresses that answer, asked with the sandbox's variables and then without them.
+PROBE = """
+import sys, urllib.request as web
+for name, url in (argument.split("=") for argument in sys.argv[1:]):
+    for opener in (web.build_opener(), web.build_opener(web.ProxyHandler({}))):
+        try:
+            opener.open(f"http://{url}/passwd", timeout=1)
+        except OSError:
+            continue
+        print(name, end=" ")
+        break
+"""
+
+
+class Hello(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200)
+        self.end_headers()
+
+
+@pytest.fixture(scope="module")
+def outside():
+    """Two other hosts, and a port that is open on all of this machine's addresses on the engine's default bridge."""
+    require_sandbox("docker")
+    with engine() as api:
+        servers = [api.create_container(BARE_IMAGE, "httpd -f -h /etc")["Id"] for _ in range(2)]
+    try:
+        with engine() as api:
+            for server in servers:
+                api.start(server)
+        listed, other = (attachments(server)["bridge"] for server in servers)
+        with ThreadingHTTPServer(("", 0), Hello) as host:
+            threading.Thread(target=host.serve_forever, daemon=True).start()
+            port = host.server_port
+            probe = (
+                f"python3 probe.py listed={listed['IPAddress']} other={other['IPAddress']} "
+                f"host={listed['Gateway']}:{port}"
+            )
+            yield SimpleNamespace(listed=listed["IPAddress"], other=other["IPAddress"], port=port, probe=probe)
+            host.shutdown()
+    finally:
+        for server in servers:
+            remove_container(server)
+
+
+def allowing(*hosts):
+    return {"network_mode": "allowlist", "allowed_hosts": list(hosts)}
+
+
+def reporting(command):
+    return passes_if(f'echo "agent: $(cat seen); verifier: $({command})"')
+
+
+def seen(trial):
+    assert trial.outcome == "passed", trial.record.error
+    output = next(path for path in trial.folder.glob("verifier/*") if "agent:" in path.read_text()).read_text()
+    return " ".join(output.split()).replace(" ;", ";")
+
+
+def test_names_are_looked_up_only_when_public_or_listed(composed):  # noqa: F811
+    """A service on another of the trial's networks has a name that only the gate can look up."""
+    far = f"{{image: '{BARE_IMAGE}', command: httpd -f -h /etc, networks: {{back: {{aliases: [far.b.test]}}}}}}"
+    tables = {"environment": allowing("*.b.test"), "agent": {"network_mode": "public"}}
+    compose_task(composed, "task", f"services: {{far: {far}}}\nnetworks: {{back: {{}}}}", **tables)
+    with starter(Docker(), composed.root / "tasks/task") as start, closing(start()) as sandbox:
+
+        def resolves():
+            return b"Name:" in sandbox.exec("nslookup -type=a far.b.test.").stdout
+
+        assert sandbox.exec("wget -qO- far.b.test/passwd").stdout.startswith(b"root:")
+        assert b"403" in sandbox.exec("wget -qO- far/passwd").stderr
+        assert not resolves()
+        sandbox.use_network(NetworkPolicy("public"))
+        assert resolves()
+
+
+def test_an_engine_over_tcp_restricts_too(docker_bench, outside):
+    docker_bench.write({"app/probe.py": PROBE})
+    docker_bench.task(solve="touch seen", test=reporting(outside.probe), environment=allowing(outside.listed))
+    with forwarder(engine_socket()) as port:
+        docker_bench.env["DOCKER_HOST"] = f"tcp://127.0.0.1:{port}"
+        assert seen(docker_bench.run("oracle").trial) == "agent:; verifier: listed"
+
+
+def test_a_tunnel_ends_with_its_phase():
+    with socket.create_server(("127.0.0.2", 0)) as server, socket.create_server(("127.0.0.1", 0)) as entrance:
+        proxy, port = Proxy(), server.getsockname()[1]
+        proxy._neighbours = {"127.0.0.1": []}
+        threading.Thread(target=proxy._accept, args=(entrance, proxy._serve), daemon=True).start()
+
+        def tunnel():
+            client = socket.create_connection(entrance.getsockname(), 10)
+            client.sendall(f"CONNECT 127.0.0.2:{port} HTTP/1.1\r\n\r\n".encode())
+            return closing(client)
+
+        proxy.apply(False, [], [("127.0.0.2", port)])
+        with tunnel() as client, server.accept()[0] as far_end:
+            assert b" 200 " in client.recv(999)
+            client.sendall(b"hello")
+            assert far_end.recv(5) == b"hello"
+            proxy.apply(False, [], [("127.0.0.2", port + 1)])
+            assert (client.recv(1), far_end.recv(1)) == (b"", b"")
+        with tunnel() as client:
+            assert b" 403 " in client.recv(999)
+
+
+@pytest.mark.parametrize(
+    ("host", "expected"),
+    [
+        ("a.test", 1),
+        ("A.test.", 1),
+        ("x.a.test", 0),
+        ("x.y.b.test", 1),
+        ("b.test", 0),
+        ("xb.test", 0),
+        ("\0.b.test", 0),
+    ],
+)
+def test_names_match_whole_or_by_suffix(host, expected):
+    assert is_listed(host, ["a.test", "*.b.test", "10.0.0.0/8"]) == expected
+
+
+@given(st.ip_addresses(), st.ip_addresses(), st.integers(0, 32))
+def test_addresses_match_their_range(address, base, bits):
+    expected = address in ipaddress.ip_network((base, bits), strict=False)
+    assert is_listed(str(address), [f"{base}/{bits}"]) == expected
+
+
+def test_a_gateway_replaces_the_makers_address():
+    assert claude_urls({"ANTHROPIC_BASE_URL": "https://gateway.test/v1"}) == ["https://gateway.test/v1"]
+    assert "https://bedrock-runtime.eu-west-1.amazonaws.com" in claude_urls(
+        {"CLAUDE_CODE_USE_BEDROCK": "1", "AWS_REGION": "eu-west-1"}
+    )
+    assert (
+        claude_urls({"CLAUDE_CODE_USE_VERTEX": "1", "CLOUD_ML_REGION": "global"})[0]
+        == "https://aiplatform.googleapis.com"
+    )
+    assert codex_urls({}) != codex_urls({"CODEX_API_KEY": KEY})
+    assert gemini_urls({}) != gemini_urls({"GEMINI_API_KEY": KEY})
+
+
+def test_bad_lists_and_a_variants_own_proxy_are_refused(bench):
+    bench.task("url", environment=allowing("https://a.test", "a.test:80", "10.0.0.0/33"))
+    bench.task("no-mode", environment={"allowed_hosts": ["a.test"]})
+    result = bench.play("true", env={"HTTPS_PROXY": "http://proxy.test"})
+    assert (result.code, result.trials) == (4, [])
+    for text in (
+        "'https://a.test' should",
+        "'a.test:80'",
+        "/33'",
+        'needs network_mode = "allowlist"',
+        "env.HTTPS_PROXY",
+    ):
+        assert text in result.output
