@@ -88,6 +88,7 @@ def equip(task: Task, variant: Variant) -> Equipment:
         skills = [skill for skill in skills if ("skill", skill.name) != (kind, name)]
         servers = {key: server for key, server in servers.items() if ("mcp_server", key) != (kind, name)}
         plugins = [plugin for plugin in plugins if ("plugin", plugin.name) != (kind, name)]
+    skills += [skill for skill in task.image_skills if skill.name not in {own.name for own in skills}]
     for plugin in plugins:
         clashes = servers.keys() & plugin.servers
         findings.problems += [f"{variant.where}: two plugins have an MCP server named {name!r}" for name in clashes]

@@ -1,5 +1,7 @@
 """Hashes that say when two things are the same. They come from content, never from paths, image ids or secrets."""
 
+from typing import Any
+
 from pytest_nasde.benchmark.files import files_digest, folder_digest, walk
 from pytest_nasde.benchmark.sources import StartingTree
 from pytest_nasde.benchmark.task import Task
@@ -19,7 +21,7 @@ def image_key(task: Task, source: StartingTree | None, run: RunState) -> str:
 
 
 def environment_key(task: Task, run: RunState) -> str | None:
-    folder = task.folder / "environment"
+    folder = task.environment_folder
     if not folder.is_dir():
         return None
     return run.once(f"environment {folder}", lambda: folder_digest(folder, walk(folder)))
@@ -27,11 +29,12 @@ def environment_key(task: Task, run: RunState) -> str | None:
 
 def task_fingerprint(task: Task, source: StartingTree | None, sandbox: str, run: RunState) -> str:
     """The solution is not part of it: no agent but the oracle meets it."""
-    about = {"schema_version", "version", "source", "metadata", "task", "solution"}
-    # Defaults are left out, so that a key added by a later release changes no fingerprint.
-    settings = task.config.model_dump(exclude=about, exclude_defaults=True, mode="json")
-    for key in ("source", "plugin"):
-        settings.get("nasde", {}).pop(key, None)
+    settings = _settings(task, run)
+    if task.config.steps:
+        settings["each step"] = [
+            (step.instruction, files_digest(step.tests), files_digest(step.step_files), _settings(step, run))
+            for step in task.steps
+        ]
     if task.labels:
         settings["labels"] = {
             name: [label.model_dump(exclude_defaults=True) for label in labels] for name, labels in task.labels.items()
@@ -40,3 +43,14 @@ def task_fingerprint(task: Task, source: StartingTree | None, sandbox: str, run:
         settings["precheck"] = files_digest([task.precheck])
     environment = (image_key(task, source, run), environment_key(task, run))
     return digest(task.instruction, files_digest(task.tests), settings, environment, sandbox)
+
+
+def _settings(task: Task, run: RunState) -> dict[str, Any]:
+    about = {"schema_version", "version", "source", "metadata", "task", "solution"}
+    # Defaults are left out, so that a key added by a later release changes no fingerprint.
+    settings = task.config.model_dump(exclude=about, exclude_defaults=True, mode="json")
+    for key in ("source", "plugin"):
+        settings.get("nasde", {}).pop(key, None)
+    if task.verifier_task and task.verifier_task.context:
+        settings["verifier image"] = environment_key(task.verifier_task, run)
+    return settings

@@ -1,7 +1,7 @@
 """A task folder."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -10,7 +10,8 @@ from pytest_nasde.benchmark.documents import check_file_names, parse_document, r
 from pytest_nasde.benchmark.files import File, read_file, read_folder
 from pytest_nasde.benchmark.project import Project
 from pytest_nasde.benchmark.rubric import Rubric, load_rubric
-from pytest_nasde.benchmark.task_file import TaskFile
+from pytest_nasde.benchmark.skills import Skill
+from pytest_nasde.benchmark.task_file import MAIN, AgentPhase, Nasde, Step, TaskFile
 from pytest_nasde.benchmark.variables import Expanded, expand
 from pytest_nasde.errors import ConfigError, Findings
 from pytest_nasde.host.ignores import matching
@@ -20,6 +21,7 @@ _CANARY_LINES = re.compile(
     r"\A(?:[ \t]*(?:#.*canary.*(?:\bguid\b|\bstring\b|[0-9a-f]{8}-).*|<!--.*canary.*-->[ \t]*)(?:\n+|\Z))+",
     re.IGNORECASE,
 )
+_COMPOSE_FILE = "docker-compose.yaml"
 _GENERATED_BLOCK = re.compile(r"^# >>> nasde plugin.*?^# <<< nasde plugin[^\n]*", re.MULTILINE | re.DOTALL)
 
 
@@ -34,6 +36,73 @@ class Task:
     checks: list[Check] = field(default_factory=list, repr=False)
     labels: dict[str, list[Label]] = field(default_factory=dict, repr=False)
     precheck: File | None = field(default=None, repr=False)
+    step_instructions: dict[str, str] = field(default_factory=dict, repr=False)
+    step: Step | None = field(default=None, repr=False)
+    """Set in a task that stands for one step of `whole`."""
+    whole: "Task | None" = field(default=None, repr=False)
+    context: Path | None = None
+    """Takes the place of `environment/` for a verifier's own image."""
+    image_skills: tuple[Skill, ...] = field(default=(), repr=False)
+    """Those in `environment.skills_dir`, once a sandbox has shown them."""
+
+    @cached_property
+    def steps(self) -> list["Task"]:
+        """Each as a task of its own. A task without `[[steps]]` is its only step."""
+        return [
+            replace(
+                self,
+                config=self.config.during(step),
+                instruction=self.step_instructions[step.name],
+                step=step,
+                whole=self,
+            )
+            for step in self.config.steps
+        ] or [self]
+
+    @property
+    def own_part(self) -> str:
+        """Where a step's files lie, in the task's folder and in a trial's."""
+        return f"steps/{self.step.name}/" if self.step else ""
+
+    @property
+    def environment_folder(self) -> Path:
+        return self.context or self.folder / "environment"
+
+    @cached_property
+    def verifier_task(self) -> "Task | None":
+        """What a separate verifier's sandbox starts from. If it has a `context`, its image holds the tests."""
+        config, verifier = self.config, self.config.verifier
+        if not verifier.is_separate:
+            return None
+        places = [(self.step.verifier.environment, self.folder / self.own_part / "tests")] if self.step else []
+        places.append(((self.whole or self).config.verifier.environment, self.folder / "tests"))
+        image, context, nasde = config.environment.docker_image, None, config.nasde
+        for table, folder in places:
+            named = table.docker_image if table else None
+            if named or any((folder / name).is_file() for name in ("Dockerfile", _COMPOSE_FILE)):
+                image, context, nasde = named, folder, Nasde(pass_threshold=nasde.pass_threshold)
+                break
+        changed = {
+            "environment": (verifier.environment or config.environment).model_copy(update={"docker_image": image}),
+            "verifier": verifier.model_copy(update={"environment": None, "environment_mode": None, "collect": []}),
+            # The generated image is made for the agent's account.
+            "agent": AgentPhase(user=None if context else (self.whole or self).config.agent.user),
+            "nasde": nasde,
+            "artifacts": [],
+        }
+        return replace(self, config=config.model_copy(update=changed), context=context)
+
+    @property
+    def parts(self) -> list["Task"]:
+        """Everything that a sandbox has to honour: the task, its steps and their separate verifiers."""
+        return [
+            self,
+            *(part for step in self.steps for part in (step, step.verifier_task) if part and part is not self),
+        ]
+
+    @property
+    def tests_are_in_image(self) -> bool:
+        return bool((self.verifier_task or self).context)
 
     @property
     def where(self) -> str:
@@ -51,17 +120,23 @@ class Task:
 
     @property
     def has_solution(self) -> bool:
-        return (self.folder / "solution/solve.sh").is_file()
+        return all((self.folder / step.solution_part / "solve.sh").is_file() for step in self.steps)
+
+    @property
+    def solution_part(self) -> str:
+        own = f"{self.own_part}solution"
+        return own if (self.folder / own).is_dir() else "solution"
 
     @property
     def has_test_script(self) -> bool:
         """Only required checks can stand in for it: a task with no judge at all must never pass."""
         required = any(check.is_required for check in self.checks)
-        return not required or any(file.path == "test.sh" for file in self.tests)
+        certain = not required or self.config.steps or self.tests_are_in_image
+        return bool(certain) or any(file.path == "test.sh" for file in self.tests)
 
     @property
     def dockerfile(self) -> Path | None:
-        path = self.folder / "environment/Dockerfile"
+        path = self.environment_folder / "Dockerfile"
         return path if path.is_file() else None
 
     @property
@@ -75,16 +150,25 @@ class Task:
 
     @cached_property
     def tests(self) -> list[File]:
-        return self._read("tests")
+        """A step's lie over the task's."""
+        own = self._read(f"{self.own_part}tests") if self.step else []
+        return list({file.path: file for file in (*self._read("tests"), *own)}.values())
 
     @cached_property
     def solution(self) -> list[File]:
-        return self._read("solution")
+        if self.config.steps:
+            return [file.under(step.own_part) for step in self.steps for file in step.solution]
+        return self._read(self.solution_part)
+
+    @cached_property
+    def step_files(self) -> list[File]:
+        """What a step adds to the working directory before its agent starts."""
+        return self._read(f"{self.own_part}workdir") if self.step else []
 
     @cached_property
     def seed_files(self) -> list[File]:
         """With nothing to build, `environment/` is simply copied into the working directory."""
-        return [] if self.dockerfile or self.has_source or self.compose_file else self._read("environment")
+        return [] if self.context or self.dockerfile or self.has_source or self.compose_file else self._read("environment")
 
     def variables(self, table: str) -> Expanded:
         """The `env` of the table `environment`, `verifier` or `solution`, with the host's values filled in."""
@@ -94,21 +178,15 @@ class Task:
         """Parts of the format that this task uses and we cannot run."""
         config, environment, verifier = self.config, self.config.environment, self.config.verifier
         used = {
-            "steps: multi-step tasks are": config.steps,
-            "artifacts: collecting artifacts is": config.artifacts,
-            "verifier.collect: collect commands are": verifier.collect,
-            "verifier.environment: a separate verifier is": verifier.environment is not None
-            or verifier.environment_mode == "separate",
             "environment.os: Windows tasks are": environment.os == "windows",
             "environment.tpu: TPUs are": environment.tpu,
-            "environment.skills_dir: skills inside the image are": environment.skills_dir,
-            "trajectory.json: starting from an earlier trajectory is": (self.folder / "trajectory.json").exists(),
+            "trajectory.json: starting from an earlier trajectory is": (self.folder / self.own_part / "trajectory.json").exists(),
         }
         return [f"{self.where}: {feature} not supported yet" for feature, value in used.items() if value]
 
     @property
     def compose_file(self) -> Path | None:
-        compose = self.folder / "environment/docker-compose.yaml"
+        compose = self.environment_folder / _COMPOSE_FILE
         # nasde-toolkit leaves one behind that only names its temporary build context.
         is_own = compose.is_file() and not (self.has_source and "nasde-build-" in read_text(compose))
         return compose if is_own else None
@@ -137,27 +215,48 @@ def load_task(folder: Path, project: Project, findings: Findings) -> Task:
         checks = read_checks(config.nasde.check, shown(path))
         needs_script = not (own.problems or any(check.is_required for check in checks))
         labels = read_labels(checks, folder)
-    if not (config.steps or (folder / "steps").is_dir()):
+    instructions = {step.name: "" for step in config.steps}
+    for name in instructions:
         with own.gathering():
-            instruction = _read_instruction(folder / "instruction.md")
-        with own.gathering():
-            if config.environment.os == "linux" and (needs_script or (folder / "tests/test.sh").exists()):
-                _check_script(folder / "tests/test.sh")
-            else:
-                check_file_names(folder / "tests", ["test.sh"])
+            instructions[name] = _read_instruction(folder / "steps" / name / "instruction.md")
+    if instructions:
+        instruction = "\n\n".join(f"# Step: {name}\n\n{text.strip()}" for name, text in instructions.items())
+    # An unreadable task.toml may have listed the steps.
+    if instructions or not (own.problems and (folder / "steps").is_dir()):
+        if not instructions:
+            with own.gathering():
+                instruction = _read_instruction(folder / "instruction.md")
+        for step in Task(folder.name, folder, config, instruction, project, step_instructions=instructions).steps:
+            _check_step(step, own, needs_script=needs_script or bool(instructions))
     with own.gathering():
         precheck = _read_precheck(folder)
-    if (folder / "solution/solve.sh").exists():
-        with own.gathering():
-            _check_script(folder / "solution/solve.sh")
-    for part, name in (("environment", "Dockerfile"), ("solution", "solve.sh")):
-        with own.gathering():
-            check_file_names(folder / part, [name])
+    with own.gathering():
+        check_file_names(folder / "environment", ["Dockerfile"])
     with own.gathering():
         rubric = load_rubric(folder, project, frozenset(check.dimension for check in checks if check.dimension))
         check_points(checks, rubric.maxima, shown(path))
     own.raise_problems()
-    return Task(folder.name, folder, config, instruction, project, rubric, checks, labels, precheck)
+    return Task(folder.name, folder, config, instruction, project, rubric, checks, labels, precheck, instructions)
+
+
+def _check_step(task: Task, findings: Findings, *, needs_script: bool) -> None:
+    folder, config = task.folder / task.own_part, task.config
+    scripts = [path for path in (folder / "tests/test.sh", task.folder / "tests/test.sh") if path.exists()]
+    if config.environment.os == "linux" and needs_script and not (scripts or task.tests_are_in_image):
+        scripts = [folder / "tests/test.sh"]
+    solve, setup = task.folder / task.solution_part / "solve.sh", folder / "workdir/setup.sh"
+    for script in (*scripts, *(path for path in (solve, setup) if path.exists())):
+        with findings.gathering():
+            _check_script(script)
+    for part, name in (("tests", "test.sh"), ("solution", "solve.sh"), ("workdir", "setup.sh")):
+        with findings.gathering():
+            check_file_names(folder / part, [name])
+    services = {entry.service for entry in config.artifacts} | {entry.service for entry in config.verifier.collect}
+    if not (task.environment_folder / _COMPOSE_FILE).is_file():
+        findings.problems += [
+            f"{task.where}: service: {name!r} needs environment/{_COMPOSE_FILE}; add it, or remove the key"
+            for name in sorted(services - {MAIN})
+        ]
 
 
 def without_generated_blocks(text: str) -> str:

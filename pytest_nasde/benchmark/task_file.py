@@ -1,5 +1,6 @@
 """The keys of task.toml: Harbor's, nasde-toolkit's and ours."""
 
+import posixpath
 import re
 from typing import Annotated, Any, Literal, Self
 
@@ -21,6 +22,20 @@ from pytest_nasde.benchmark.documents import (
 from pytest_nasde.benchmark.mcp import NamedMcpServer
 
 NetworkMode = Literal["public", "no-network", "allowlist"]
+
+MAIN = "main"
+"""The compose service in which the agent works."""
+MANIFEST = "manifest.json"
+
+
+def _folder_name(name: str) -> str:
+    if re.search(r'[\x00-\x1f<>:"/\\|?*]|[. ]$', name):
+        raise ValueError("should be the name of a folder under steps/")
+    return name
+
+
+def _by_key(reward: object) -> object:
+    return reward if isinstance(reward, dict) else {"reward": reward}
 
 
 def _megabytes(size: object) -> object:
@@ -58,15 +73,6 @@ class AgentPhase(Networked):
     user: Text | None = None
 
 
-class VerifierPhase(Networked):
-    timeout_sec: Positive = 600
-    user: Text | None = None
-    env: Variables = Field(default_factory=dict)
-    environment_mode: Literal["shared", "separate"] | None = None
-    environment: dict[str, Any] | None = None
-    collect: list[dict[str, Any]] = Field(default_factory=list)
-
-
 class Solution(Table):
     env: Variables = Field(default_factory=dict)
 
@@ -94,7 +100,7 @@ class Environment(Networked):
     tpu: dict[str, Any] | None = None
     workdir: SandboxPath | None = None
     env: Variables = Field(default_factory=dict)
-    skills_dir: str | None = None
+    skills_dir: Trimmed | None = None
     allow_internet: bool | None = None
     healthcheck: Healthcheck | None = None
     mcp_servers: list[NamedMcpServer] = Field(default_factory=list)
@@ -113,6 +119,69 @@ class Environment(Networked):
     @property
     def network(self) -> NetworkMode:
         return self.network_mode or ("no-network" if self.allow_internet is False else "public")
+
+
+class Collect(Table):
+    command: Word
+    service: Word = MAIN
+    timeout_sec: Positive = 60
+    user: Text | None = None
+
+
+class Artifact(Table):
+    source: Word
+    destination: Word | None = None
+    exclude: Texts = Field(default_factory=list)
+    service: Word = MAIN
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, entry: object) -> object:
+        return {"source": entry} if isinstance(entry, str) else entry
+
+    @model_validator(mode="after")
+    def _stays_inside(self) -> Self:
+        if ".." in self.source.split("/"):
+            raise ValueError("source cannot contain ..; give the whole path")
+        if self.service != MAIN and not self.source.startswith("/"):
+            raise ValueError("source should be an absolute path, as it is in a sidecar")
+        if self.destination and re.search(r"^/|\\|(^|/)\.\.(/|$)", self.destination):
+            raise ValueError("destination should be a relative path, without .. or a backslash")
+        if self.stored_as == MANIFEST:
+            raise ValueError(f"{MANIFEST} is the list of artifacts; give another destination")
+        return self
+
+    @property
+    def stored_as(self) -> str:
+        return posixpath.normpath((self.destination or self.source).lstrip("/"))
+
+
+class VerifierPhase(Networked):
+    timeout_sec: Positive = 600
+    user: Text | None = None
+    env: Variables = Field(default_factory=dict)
+    environment_mode: Literal["shared", "separate"] | None = None
+    environment: Environment | None = None
+    collect: list[Collect] = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _mode_agrees(self) -> Self:
+        if self.environment_mode == "shared" and self.environment:
+            raise ValueError('environment is for a separate verifier; remove it or environment_mode = "shared"')
+        return self
+
+    @property
+    def is_separate(self) -> bool:
+        return self.environment_mode == "separate" or self.environment is not None
+
+
+class Step(Table):
+    name: Annotated[Word, AfterValidator(_folder_name)]
+    agent: AgentPhase = Field(default_factory=AgentPhase)
+    verifier: VerifierPhase = Field(default_factory=VerifierPhase)
+    healthcheck: Healthcheck | None = None
+    artifacts: list[Artifact] = Field(default_factory=list)
+    min_reward: Annotated[dict[str, Number], BeforeValidator(_by_key)] = Field(default_factory=dict)
 
 
 class Source(Table):
@@ -167,9 +236,9 @@ class TaskFile(Table):
     schema_version: Any = None
     version: Any = None
     source: str | None = None
-    artifacts: list[Any] = Field(default_factory=list)
+    artifacts: list[Artifact] = Field(default_factory=list)
     multi_step_reward_strategy: Literal["mean", "final"] | None = None
-    steps: list[dict[str, Any]] = Field(default_factory=list)
+    steps: list[Step] = Field(default_factory=list)
     metadata: dict[str, Any] = Field(default_factory=dict)
     task: Package | None = None
     agent: AgentPhase = Field(default_factory=AgentPhase)
@@ -177,3 +246,34 @@ class TaskFile(Table):
     solution: Solution = Field(default_factory=Solution)
     environment: Environment = Field(default_factory=Environment)
     nasde: Nasde = Field(default_factory=Nasde)
+
+    @model_validator(mode="after")
+    def _steps_differ(self) -> Self:
+        names = [step.name.casefold() for step in self.steps]
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            raise ValueError(f"steps: two are named {twice!r}; rename one")
+        return self
+
+    def during(self, step: Step) -> Self:
+        """The settings of a task that is only this step."""
+        verifier = _overrides(step.verifier) | {
+            "env": self.verifier.env | step.verifier.env,
+            "collect": [*self.verifier.collect, *step.verifier.collect],
+        }
+        if step.verifier.environment_mode or step.verifier.environment:
+            environment = step.verifier.environment or self.verifier.environment
+            verifier["environment"] = environment if step.verifier.is_separate else None
+            verifier["environment_mode"] = step.verifier.environment_mode
+        changed = {
+            "steps": [],
+            "artifacts": [*self.artifacts, *step.artifacts],
+            "agent": self.agent.model_copy(update=_overrides(step.agent)),
+            "verifier": self.verifier.model_copy(update=verifier),
+        }
+        return self.model_copy(update=changed)
+
+
+def _overrides(phase: Networked) -> dict[str, Any]:
+    """A network mode brings its own list of hosts."""
+    keys = phase.model_fields_set | ({"allowed_hosts"} if phase.network_mode else set())
+    return {key: getattr(phase, key) for key in keys}

@@ -53,14 +53,18 @@ def explanation(trial: Trial) -> str:
         lines = [f"{counted(len(failed), 'required check')} failed: {one_line(some([c.name for c in failed]))}"]
         if record.rewards and record.reward is not None and record.reward < record.pass_threshold:
             lines.append(_shortfall(record))
-    elif record.reward is None or "tampered" in record.marks:
+    elif record.reward is None or record.marks.keys() & {"tampered", "stopped_early", "verifier_timeout"}:
         lines = ["; ".join(marks)]
         marks = []
     else:
         lines = [_shortfall(record)]
     lines += [f"Note: {text}" for text in marks]
+    for step in record.steps:
+        rewards = ", ".join(f"{key} {value:g}" for key, value in step.rewards.items())
+        lines.append(one_line(f"Step {step.name}: {rewards or 'no reward'}"))
     if record.agent.exit_code:
-        lines.append(f"Note: the agent exited {record.agent.exit_code}; its output is under agent/")
+        where = f"steps/{record.steps[-1].name}/agent/" if record.steps else "agent/"
+        lines.append(f"Note: the agent exited {record.agent.exit_code}; its output is under {where}")
     if record.discarded_tries:
         lines.append(f"Note: this was try {len(record.discarded_tries) + 1}")
     if scores := trial.assessment.dimensions:

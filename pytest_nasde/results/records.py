@@ -21,6 +21,8 @@ MARKS = {
     "processes_left_running": "the agent left processes running",
     "test_setup_changed": "the agent changed existing tests or test-runner settings",
     "fetched_source": "the agent fetched the task's source, where the fix may be public",
+    "stopped_early": "later steps did not run",
+    "collect_failed": "a collect command failed",
     "precheck_failed": "precheck.sh failed",
     "check_could_not_run": "a scored check could not run",
     "patch_cut": "files are missing from the patch",
@@ -85,6 +87,12 @@ class ChangedFile(Record):
 class VerifierRecord(Record):
     exit_code: int | None = None
     output_end: str = ""
+
+
+class StepRecord(Record):
+    name: str
+    rewards: dict[str, float] = Field(default_factory=dict)
+    cost_usd: float | None = None
 
 
 class Part(Record):
@@ -169,6 +177,8 @@ class TrialRecord(Record):
     outcome: Outcome = "error"
     reward: float | None = None
     rewards: dict[str, float] = Field(default_factory=dict)
+    steps: list[StepRecord] = Field(default_factory=list)
+    """Those of a multi-step task whose agent ran."""
     pass_threshold: float = 1
     error: Failure | None = None
     marks: dict[str, str] = Field(default_factory=dict)

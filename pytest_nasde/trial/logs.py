@@ -2,6 +2,7 @@
 
 import errno
 import os
+from collections.abc import Callable
 from pathlib import Path
 from shlex import quote
 from typing import BinaryIO, Self
@@ -60,8 +61,15 @@ class Log:
         del self._tail[:-KEPT_AT_EACH_END]
 
 
-def copy_out(sandbox: Sandbox, root: str, sizes: dict[str, int], into: Path, redactor: Redactor) -> None:
-    """Copies plain files, never over one of ours. What is left out is listed in `not-copied.txt`."""
+def copy_out(
+    sandbox: Sandbox,
+    root: str,
+    sizes: dict[str, int],
+    into: Path,
+    redactor: Redactor,
+    place: Callable[[str], str] = str,
+) -> bool:
+    """Copies plain files, each to its `place`, never over one of ours. False if `not-copied.txt` lists any."""
     chosen, total = [], 0
     for path in sorted(sizes, key=sizes.__getitem__)[:MAX_COPIED_FILES]:
         total += sizes[path]
@@ -69,16 +77,18 @@ def copy_out(sandbox: Sandbox, root: str, sizes: dict[str, int], into: Path, red
             chosen.append(path)
     copied = set()
     for file in sandbox.download(root, chosen, limit=MAX_COPIED_BYTES):
-        if not file.is_link and (target := _free_path(into, file.path, redactor)):
+        if not file.is_link and (target := _free_path(into, place(file.path), redactor)):
             target.write_bytes(redactor(file.content))
             copied.add(file.path)
     for path in [path for path, size in sizes.items() if size > 2 * KEPT_AT_EACH_END][:5]:
-        if target := _free_path(into, path, redactor):
+        if target := _free_path(into, place(path), redactor):
             _copy_both_ends(sandbox, f"{root}/{path}", sizes[path], target, redactor)
             copied.add(path)
-    if missing := sorted(sizes.keys() - copied):
+    if missing := sorted(map(place, sizes.keys() - copied)):
         into.mkdir(parents=True, exist_ok=True)
-        (into / "not-copied.txt").write_bytes(redactor(os.fsencode("\n".join(missing[:MAX_COPIED_FILES]) + "\n")))
+        with (into / "not-copied.txt").open("ab") as listed:
+            listed.write(redactor(os.fsencode("\n".join(missing[:MAX_COPIED_FILES]) + "\n")))
+    return not missing
 
 
 def _free_path(folder: Path, path: str, redactor: Redactor) -> Path | None:

@@ -155,7 +155,9 @@ class _Pipeline:
         check_task(spec.task, findings)
         findings.raise_problems()
         plan = spec.agent.plan(spec.task, spec.variant)
-        from_task = (spec.task.variables(table).from_host for table in ("environment", "verifier"))
+        from_task = (
+            part.variables(table).from_host for part in spec.task.parts for table in ("environment", "verifier")
+        )
         secrets = plan.secrets.union(*from_task)
         self.redactor = Redactor(secrets)
         if spec.reviewing and (spec.reviewing.repetitions or self.questions):
@@ -211,5 +213,7 @@ class _Pipeline:
         from_sandbox = {"rewards", "marks", "treatment", "verifier", "changes", "hidden_files", "restored_files"}
         data = self.record.model_dump()
         data |= {key: self.redactor.json(data[key]) for key in from_sandbox}
+        for step in data["steps"]:
+            step["rewards"] = self.redactor.json(step["rewards"])
         data["agent"]["reply"] = self.redactor.text(self.record.agent.reply)
         return TrialRecord.model_validate(data)

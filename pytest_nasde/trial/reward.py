@@ -3,7 +3,8 @@
 import json
 import math
 import re
-from collections.abc import Mapping
+import statistics
+from collections.abc import Mapping, Sequence
 
 from pytest_nasde.benchmark.files import File
 from pytest_nasde.errors import Fault, InfrastructureError
@@ -30,6 +31,22 @@ def read_rewards(files: Mapping[str, File]) -> dict[str, float]:
 def deciding_reward(rewards: Mapping[str, float]) -> float:
     """Without a key named `reward`, every key has to reach the threshold."""
     return rewards.get("reward", min(rewards.values()))
+
+
+def combined(steps: Sequence[dict[str, float]], strategy: str | None) -> dict[str, float]:
+    """The last step's rewards, or each key's mean, in which a step without the key counts as 0."""
+    if strategy == "final":
+        steps = steps[-1:]
+    keys = dict.fromkeys(key for rewards in steps for key in rewards)
+    return {key: statistics.mean(rewards.get(key, 0.0) for rewards in steps) for key in keys}
+
+
+def shortfall(rewards: Mapping[str, float], minima: Mapping[str, float]) -> str | None:
+    for key, least in minima.items():
+        if rewards.get(key, -math.inf) < least:
+            found = f"{key} {rewards[key]:g}" if key in rewards else f"no {key}"
+            return f"{found}, and min_reward is {least:g}"
+    return None if rewards else "no reward"
 
 
 def _from_json(file: File) -> dict[str, float]:

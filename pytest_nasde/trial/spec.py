@@ -30,18 +30,18 @@ class TrialSpec:
     """Whether `llm` checks that are not required go to the reviewer."""
     keep_failed: bool = False
 
-    @property
-    def timeout_sec(self) -> float:
-        return self.variant.config.timeout_sec or self.task.config.agent.timeout_sec
+    def timeout_sec(self, step: Task) -> float:
+        return self.variant.config.timeout_sec or step.config.agent.timeout_sec
 
 
 def check_task(task: Task, findings: Findings) -> None:
-    findings.problems += [*task.unsupported(), *host_list_problems(task)]
-    for table in ("environment", "verifier"):
+    findings.problems += dict.fromkeys(problem for part in task.parts for problem in (*part.unsupported(), *host_list_problems(part)))
+    for part in task.parts:
+        for table in ("environment", "verifier"):
+            with findings.gathering():
+                part.variables(table)
         with findings.gathering():
-            task.variables(table)
-    with findings.gathering():
-        _ = task.tests, task.seed_files
+            _ = part.tests, part.seed_files, part.step_files
 
 
 def check_keeping(sandboxes: SandboxFactory) -> None:
@@ -59,7 +59,9 @@ def agent_name(variant: Variant, agent: Agent) -> str:
 
 
 def check_pairing(task: Task, variant: Variant, plan: Plan) -> list[str]:
-    if (task.config.agent.network_mode or task.config.environment.network) == "public":
+    if task.config.steps and variant.config.agent == "replay":
+        return [f"{task.where}: steps: cannot be replayed, as one patch holds them all"]
+    if all((step.config.agent.network_mode or step.config.environment.network) == "public" for step in task.steps):
         return []
     restricted = f"{task.name} restricts the agent's network"
     proxies = [name for name in plan.env if name.lower() in {"http_proxy", "https_proxy", "all_proxy", "no_proxy"}]
@@ -70,7 +72,9 @@ def check_pairing(task: Task, variant: Variant, plan: Plan) -> list[str]:
 
 
 def check_sandbox(task: Task, plan: Plan, sandboxes: SandboxFactory) -> list[str]:
-    problems = sandboxes.problems(task, trusted=plan.trusted, plugins=plan.equipment.plugins)
+    """For its steps and separate verifiers too."""
+    found = (sandboxes.problems(part, trusted=plan.trusted, plugins=plan.equipment.plugins) for part in task.parts)
+    problems = list(dict.fromkeys(problem for own in found for problem in own))
     if isinstance(sandboxes, Local) and plan.model_urls and task.config.environment.network == "no-network":
         problems.append(
             f"{task.where}: the local sandbox cannot honour no-network for an agent that has to reach its model; "

@@ -1,12 +1,13 @@
 """Puts a variant into the workspace in place of the repository's own agent files, and takes it out again."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 from shlex import quote
 
 from pytest_nasde.agents.base import Plan
+from pytest_nasde.benchmark.agent_files import is_agent_file
 from pytest_nasde.benchmark.files import File
 from pytest_nasde.host.programs import join_paths, split_paths
 from pytest_nasde.sandboxes.base import ROOT, Sandbox, administer
@@ -39,10 +40,11 @@ class Staged:
     git_user: str | None
 
 
-def files_to_hide(start: Snapshot, plan: Plan, *, keep_repo_config: bool) -> list[str]:
+def files_to_hide(start: Snapshot, plan: Plan, *, keep_repo_config: bool, given: Collection[str] = ()) -> list[str]:
+    """`given` are the files that steps have brought since the start."""
     replaced = {file.path for file in plan.workspace}
-    own = set() if keep_repo_config else set(start.agent_files)
-    return sorted(own | replaced & {*start.stored, *start.unstored, *start.agent_files})
+    own = set() if keep_repo_config else {*start.agent_files, *filter(is_agent_file, given)}
+    return sorted(own | replaced & {*start.stored, *start.unstored, *start.agent_files, *given})
 
 
 def stage(sandbox: Sandbox, plan: Plan, hidden: Sequence[str], user: str | None) -> Staged:
