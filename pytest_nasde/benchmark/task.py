@@ -168,7 +168,9 @@ class Task:
     @cached_property
     def seed_files(self) -> list[File]:
         """With nothing to build, `environment/` is simply copied into the working directory."""
-        return [] if self.context or self.dockerfile or self.has_source or self.compose_file else self._read("environment")
+        return (
+            [] if self.context or self.dockerfile or self.has_source or self.compose_file else self._read("environment")
+        )
 
     def variables(self, table: str) -> Expanded:
         """The `env` of the table `environment`, `verifier` or `solution`, with the host's values filled in."""
@@ -176,11 +178,13 @@ class Task:
 
     def unsupported(self) -> list[str]:
         """Parts of the format that this task uses and we cannot run."""
-        config, environment, verifier = self.config, self.config.environment, self.config.verifier
+        environment = self.config.environment
         used = {
             "environment.os: Windows tasks are": environment.os == "windows",
             "environment.tpu: TPUs are": environment.tpu,
-            "trajectory.json: starting from an earlier trajectory is": (self.folder / self.own_part / "trajectory.json").exists(),
+            "trajectory.json: starting from an earlier trajectory is": (
+                self.folder / self.own_part / "trajectory.json"
+            ).exists(),
         }
         return [f"{self.where}: {feature} not supported yet" for feature, value in used.items() if value]
 

@@ -192,7 +192,7 @@ def _build_from(dockerfile: str, context: Path, tag: str, request: SandboxReques
     with tempfile.TemporaryDirectory(prefix=f"nasde-{request.run.id}-") as scratch:
         path = Path(scratch, "Dockerfile")
         path.write_text(dockerfile, encoding="utf-8")
-        own_rules = request.task.folder / "environment/Dockerfile.dockerignore"
+        own_rules = request.task.environment_folder / "Dockerfile.dockerignore"
         if own_rules.is_file():
             Path(scratch, own_rules.name).write_bytes(own_rules.read_bytes())
         # Engines before version 23 do not choose BuildKit by themselves.

@@ -35,7 +35,9 @@ class TrialSpec:
 
 
 def check_task(task: Task, findings: Findings) -> None:
-    findings.problems += dict.fromkeys(problem for part in task.parts for problem in (*part.unsupported(), *host_list_problems(part)))
+    findings.problems += dict.fromkeys(
+        problem for part in task.parts for problem in (*part.unsupported(), *host_list_problems(part))
+    )
     for part in task.parts:
         for table in ("environment", "verifier"):
             with findings.gathering():
