@@ -7,7 +7,8 @@ from pathlib import Path
 from pytest_nasde.benchmark import folders
 from pytest_nasde.benchmark.documents import shown, suggest
 from pytest_nasde.benchmark.project import Project, load_project
-from pytest_nasde.benchmark.task import Task, load_task
+from pytest_nasde.benchmark.task import Task
+from pytest_nasde.benchmark.task_loading import load_task
 from pytest_nasde.benchmark.variant import BUILT_IN_VARIANTS, Overrides, Variant, load_variant
 from pytest_nasde.errors import Findings
 

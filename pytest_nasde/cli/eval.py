@@ -58,7 +58,7 @@ def _plan(arguments: argparse.Namespace, trials: "list[Trial]", state: "RunState
 
     from pytest_nasde.benchmark.folders import task_folders
     from pytest_nasde.benchmark.project import load_project
-    from pytest_nasde.benchmark.task import load_task
+    from pytest_nasde.benchmark.task_loading import load_task
     from pytest_nasde.reviewers.choice import choose_reviewer
     from pytest_nasde.trial.reviewing import Reviewing, repetitions_for
 

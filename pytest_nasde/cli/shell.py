@@ -63,7 +63,7 @@ def _say(news: str) -> None:
 def _locate(target: str, project_dir: Path | None) -> "tuple[Task, Trial | None]":
     from pytest_nasde.benchmark.documents import suggest
     from pytest_nasde.benchmark.project import load_project
-    from pytest_nasde.benchmark.task import load_task
+    from pytest_nasde.benchmark.task_loading import load_task
     from pytest_nasde.results.store import RESULT, Trial
 
     path = Path(target).resolve()

@@ -14,7 +14,7 @@ from pytest_nasde.benchmark.documents import read_text
 from pytest_nasde.benchmark.files import folder_digest, walk, write_folder
 from pytest_nasde.benchmark.fingerprints import image_key
 from pytest_nasde.benchmark.plugins import LEFTOVER
-from pytest_nasde.benchmark.task import without_generated_blocks
+from pytest_nasde.benchmark.task_loading import without_generated_blocks
 from pytest_nasde.errors import Fault, InfrastructureError
 from pytest_nasde.host.cache import digest, machine_lock
 from pytest_nasde.host.programs import run_program

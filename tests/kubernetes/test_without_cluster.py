@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from pytest_nasde.benchmark.project import load_project
-from pytest_nasde.benchmark.task import load_task
+from pytest_nasde.benchmark.task_loading import load_task
 from pytest_nasde.errors import Fault, Findings, InfrastructureError
 from pytest_nasde.sandboxes.kubernetes.accounts import Accounts
 from pytest_nasde.sandboxes.kubernetes.cluster import find_cluster

@@ -16,7 +16,7 @@ from pytest_nasde.benchmark.documents import T, closest, shown, validate
 from pytest_nasde.benchmark.files import File, write_folder
 from pytest_nasde.benchmark.folders import tasks_folder
 from pytest_nasde.benchmark.project import Project
-from pytest_nasde.benchmark.task import load_task
+from pytest_nasde.benchmark.task_loading import load_task
 from pytest_nasde.errors import ConfigError, Findings
 from pytest_nasde.host.text import one_line
 

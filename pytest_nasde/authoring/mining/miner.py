@@ -19,7 +19,8 @@ from pytest_nasde.benchmark import folders
 from pytest_nasde.benchmark.documents import read_text
 from pytest_nasde.benchmark.project import Project
 from pytest_nasde.benchmark.rubric import load_rubric
-from pytest_nasde.benchmark.task import Task, load_task
+from pytest_nasde.benchmark.task import Task
+from pytest_nasde.benchmark.task_loading import load_task
 from pytest_nasde.errors import ConfigError, Findings, InfrastructureError
 from pytest_nasde.host.cache import digest, remove_tree
 from pytest_nasde.host.run_state import RunState
