@@ -1,7 +1,8 @@
 PYTHON ?= python3
+HARBOR_PYTHON ?= python3.12
 BIN := .venv/bin
 
-.PHONY: demo test test-kubernetes lint agents soak simulate test-podman
+.PHONY: bench demo test test-kubernetes lint agents soak simulate test-podman
 
 demo: .venv/.installed
 	$(BIN)/pytest example_benchmark --nasde-variant=oracle --nasde-baseline=nop --nasde-attempts=2 \
@@ -25,6 +26,14 @@ soak: .venv/.installed-dev
 # Needs root on Debian.
 test-podman: agents
 	.ci/with-podman $(BIN)/pytest tests/sandboxes/test_contract.py tests/agents/test_claude.py -k 'TestDocker or instructions_reach'
+
+# Needs Docker with compose, and Python 3.12 for Harbor.
+bench: .venv/.installed-dev .venv/harbor
+	$(BIN)/python -m tests.speed --harbor .venv/harbor/bin/harbor
+
+.venv/harbor:
+	$(HARBOR_PYTHON) -m venv $@
+	$@/bin/pip install --quiet 'harbor==0.26.*' || { rm -r $@; exit 1; }
 
 simulate: .venv/.installed-dev
 	$(BIN)/python -m tests.comparison.simulation

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import glob
 import os
 from collections.abc import Generator
@@ -64,9 +65,17 @@ def pytest_sessionstart(session: pytest.Session) -> None:
         paths = (_path_of(argument, start) for argument in config.args)
         active = asks_for_trials(config) or all(map(folders.enclosing_benchmark, paths))
     if active:
-        from pytest_nasde.plugin.startup import activate
+        # What is loaded here stays for good, so the collector would only scan it over and over, in every worker.
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            from pytest_nasde.plugin.startup import activate
 
-        activate(session)
+            activate(session)
+            gc.freeze()
+        finally:
+            if was_collecting:
+                gc.enable()
 
 
 @pytest.hookimpl(wrapper=True)

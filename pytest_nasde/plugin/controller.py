@@ -13,6 +13,7 @@ from pytest_nasde.benchmark.documents import shown
 from pytest_nasde.errors import Fault, InfrastructureError
 from pytest_nasde.host.run_state import RunState
 from pytest_nasde.host.text import counted, dollars, one_line
+from pytest_nasde.plugin.dealing import Unit, longest_first
 from pytest_nasde.plugin.options import only_looks, progress_interval
 from pytest_nasde.plugin.preflight import FINDINGS_KEY, Outlook, PlannedTrial
 from pytest_nasde.plugin.progress import Progress
@@ -57,8 +58,8 @@ class Controller:
     def pytest_xdist_make_scheduler(self, config: pytest.Config, log: Any) -> Any:
         from pytest_nasde.plugin.scheduler import TrialScheduling
 
-        def units() -> list[list[int]]:
-            return [trial["positions"] for trial in self._planned.values()]
+        def units() -> list[Unit]:
+            return longest_first(self.run, self._planned.values()) if self._planned else []
 
         return TrialScheduling(config, log, units) if config.option.dist == "load" else None
 

@@ -12,8 +12,6 @@ from pytest_nasde.errors import Findings
 from pytest_nasde.host.text import one_line
 from pytest_nasde.plugin.options import only_looks
 from pytest_nasde.plugin.run import Run
-from pytest_nasde.reports import opik
-from pytest_nasde.reports.opik_server import Server
 from pytest_nasde.results.store import RESULT, Job
 
 
@@ -25,6 +23,8 @@ def check_outputs(config: pytest.Config, benchmarks: Iterable[Benchmark], findin
                 f"{shown(path)}: a report cannot be written there; name a file in a writable folder"
             )
     if config.option.nasde_opik and not only_looks(config):
+        from pytest_nasde.reports.opik_server import Server
+
         for benchmark in benchmarks:
             with findings.gathering():
                 Server.configured(benchmark.project)
@@ -75,6 +75,9 @@ class Outputs:
             return False, [one_line(f"report: not written: {error}; `nasde report` makes it from the stored job")]
 
     def _upload(self, session: pytest.Session, job: Job, root: Path) -> tuple[bool, list[str]]:
+        from pytest_nasde.reports import opik
+        from pytest_nasde.reports.opik_server import Server
+
         # xdist also ends a run under -x as interrupted, though nobody is waiting for it to stop.
         if session.exitstatus != pytest.ExitCode.INTERRUPTED or self._reached_maxfail(session):
             try:

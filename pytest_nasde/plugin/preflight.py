@@ -23,6 +23,7 @@ from pytest_nasde.reviewers.choice import choose_reviewer
 from pytest_nasde.trial.admission import unpriced_problem
 from pytest_nasde.trial.arms import Arms
 from pytest_nasde.trial.checks.llm import questions_for
+from pytest_nasde.trial.readiness import built_marker
 from pytest_nasde.trial.spec import check_pairing, check_sandbox, check_task
 
 FINDINGS_KEY = "preflight"
@@ -38,6 +39,7 @@ class PlannedTrial(TypedDict):
     tests: list[str]
     positions: list[int]
     """Of the tests in the collection. Ids can repeat among benchmarks outside pytest's root folder."""
+    built_marker: str | None
 
 
 class Outlook(TypedDict):
@@ -57,6 +59,7 @@ class Preflight:
         self.run = run
         self._sandboxes: dict[Path, str] = {}
         self._arms = Arms()
+        self._markers: dict[tuple[str, str, str], str] = {}
         self._reviewers: dict[Path, str] = {}
         self._checked_tasks: set[Path] = set()
 
@@ -79,7 +82,14 @@ class Preflight:
                 planned = trials.setdefault(
                     str(folder),
                     PlannedTrial(
-                        root=root, task=task, variant=variant, arm=arm, attempt=case.attempt, tests=[], positions=[]
+                        root=root,
+                        task=task,
+                        variant=variant,
+                        arm=arm,
+                        attempt=case.attempt,
+                        tests=[],
+                        positions=[],
+                        built_marker=None,
                     ),
                 )
                 planned["tests"].append(item.nodeid)
@@ -88,6 +98,8 @@ class Preflight:
         findings.problems += _out_of_scope(items) if not trials else []
         if trials and not findings.problems and not only_looks(run.config):
             self._check_machine(pairs, findings)
+            for own in trials.values():
+                own["built_marker"] = self._markers.get((own["root"], own["task"], own["variant"]))
         header = self._header(trials, [case for _, case in pairs.values()])
         if trials and run.config.option.collectonly:
             first_tests = ((cases.case_of(items[own["positions"][0]]), own["arm"]) for own in trials.values())
@@ -148,6 +160,9 @@ class Preflight:
                 sandboxes = self.run.sandbox_for(task)
                 self._sandboxes[task.folder] = sandboxes.name
                 findings.problems += check_sandbox(task, plan, sandboxes)
+                if hasattr(self.run.config, "workerinput") and not findings.problems:
+                    marker = built_marker(task, sandboxes.name, plan.equipment.plugins, self.run.state)
+                    self._markers[str(task.project.root), task.name, variant.name] = str(marker)
 
     def _check_price(self, variant: Variant, plan: Plan, findings: Findings) -> None:
         if not self.run.budget or plan.trusted or variant.config.agent == "replay":

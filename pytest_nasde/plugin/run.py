@@ -64,6 +64,13 @@ class Run:
         return Budget(self.state, limit) if limit else None
 
     def job(self, root: Path) -> Job:
+        return self._jobs[root]
+
+    @cached_property
+    def _jobs(self) -> dict[Path, Job]:
+        return {root: self._job_of(root) for root in self.benchmarks}
+
+    def _job_of(self, root: Path) -> Job:
         given = self.config.option.nasde_jobs_dir
         if not given:
             return Job(jobs_folder(root) / self.job_name)

@@ -5,25 +5,24 @@ other workers idle. So the last test of each trial is sent twice, and the worker
 """
 
 import os
-from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import pytest
 from xdist.scheduler import LoadScheduling
 from xdist.workermanage import WorkerController
 
+from pytest_nasde.plugin.dealing import Queue, Unit
 from pytest_nasde.plugin.run import Run
 
 
 class TrialScheduling(LoadScheduling):  # type: ignore[misc]
     """Behaves as xdist's own `load` in a run that has no trials."""
 
-    def __init__(self, config: pytest.Config, log: Any, units: Callable[[], list[list[int]]]) -> None:
+    def __init__(self, config: pytest.Config, log: Any, units: Callable[[], list[Unit]]) -> None:
         super().__init__(config, log)
         self._planned_units = units
-        self._units: deque[list[int]] | None = None
+        self._units: Queue | None = None
 
     @property
     def tests_finished(self) -> bool:
@@ -38,19 +37,21 @@ class TrialScheduling(LoadScheduling):  # type: ignore[misc]
             if not self._check_nodes_have_same_collection():
                 return
             self.collection: list[str] | None = next(iter(self.node2collection.values()))
-            alone = sorted(set(range(len(self.collection or []))).difference(*grouped))
-            self._units = deque([*grouped, *([index] for index in alone)])
+            alone = sorted(set(range(len(self.collection or []))).difference(*(unit.positions for unit in grouped)))
+            self._units = Queue([*grouped, *(Unit([index]) for index in alone)])
         super().schedule()
 
     def check_schedule(self, node: WorkerController, duration: float = 0) -> None:
         if self._units is None:
             super().check_schedule(node, duration)
         elif self._units and not (node.shutting_down or self.node2pending[node]) and node in self.node2collection:
-            unit = self._units[0]
-            # A worker may have died without xdist having heard yet. The trial then waits for another.
-            with suppress(OSError):
-                node.send_runtest_some([*unit, unit[-1]])
-                self.node2pending[node].extend(self._units.popleft())
+            unit = self._units.take()
+            try:
+                node.send_runtest_some([*unit.positions, unit.positions[-1]])
+                self.node2pending[node].extend(unit.positions)
+            except OSError:
+                # The worker has died without xdist having heard yet.
+                self._units.put_back(unit)
 
     def mark_test_complete(self, node: WorkerController, item_index: int, duration: float = 0) -> None:
         if self._units is None or item_index in self.node2pending[node]:
@@ -67,7 +68,7 @@ class TrialScheduling(LoadScheduling):  # type: ignore[misc]
 
     def _requeue(self) -> None:
         if self._units is not None and self.pending:
-            self._units.appendleft(list(self.pending))
+            self._units.put_back(Unit(list(self.pending)))
             self.pending.clear()
             for node in self.nodes:
                 self.check_schedule(node)

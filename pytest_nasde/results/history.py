@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from pytest_nasde.results.store import RESULT, Job
 from pytest_nasde.results.summary import grouped
 
 _JOBS_FOR_A_FORECAST = 10
+_TRIALS_FOR_A_FORECAST = 5000
 
 
 class Earlier(NamedTuple):
@@ -42,12 +44,15 @@ class Forecast:
     """What a trial is likely to take, from the latest jobs."""
 
     def __init__(self, job: Job) -> None:
-        earlier = list(judged_before(job, _JOBS_FOR_A_FORECAST))
+        earlier = list(islice(judged_before(job, _JOBS_FOR_A_FORECAST), _TRIALS_FOR_A_FORECAST))
         self._pairs = grouped(earlier, lambda own: (own.task, own.variant))
         self._variants = grouped(earlier, lambda own: own.variant)
 
+    def of(self, task: str, variant: str) -> list[Earlier]:
+        return self._pairs.get((task, variant), [])
+
     def like(self, task: str, variant: str) -> list[Earlier]:
-        return (self._pairs.get((task, variant)) or self._variants.get(variant, []))[:20]
+        return (self.of(task, variant) or self._variants.get(variant, []))[:20]
 
     def duration_sec(self, task: str, variant: str) -> float | None:
         return fmean(own.duration_sec for own in like) if (like := self.like(task, variant)) else None

@@ -20,6 +20,10 @@ KILLED = 137
 Sink = Callable[[bytes], object]
 
 
+class OwnScript(str):
+    """A POSIX script that leaves nothing running, so a sandbox may start it with less ceremony."""
+
+
 class Stop(Exception):
     """Raised by a sink to end the command that feeds it."""
 
@@ -182,7 +186,7 @@ class Attaches(Protocol):
 
 def administer(sandbox: Sandbox, script: str, *, stdin: bytes = b"", user: str | None = ROOT, cwd: str = "/") -> bytes:
     """Runs a script of our own, which has to succeed."""
-    done = sandbox.exec(script, user=user, cwd=cwd, stdin=stdin)
+    done = sandbox.exec(OwnScript(script), user=user, cwd=cwd, stdin=stdin)
     if done.exit_code:
         said = last_lines(done.stderr, 5)
         kind = Fault.DISK if "No space left" in said else Fault.ENGINE if done.exit_code == KILLED else Fault.SETUP

@@ -32,13 +32,13 @@ KEPT_REPOSITORY = "pytest-nasde-kept"
 
 _ABOUT_GPUS = re.compile("gpu|nvidia|device", re.IGNORECASE)
 _DELETED = 2
-_READY = "/dev/shm/.entrypoint-done"
+READY = "/dev/shm/.entrypoint-done"
 # Process 1. It starts the image's entrypoint and reaps orphans. It ends the container when the lifetime in $0 is over,
 # or as soon as our connection to its input closes, as it does if pytest is killed.
-_KEEPER = f"""
+KEEPER = f"""
 trap exit USR2
 exec 3<&0
-[ $# = 0 ] || {{ "$@" /bin/sh -c ": >{_READY}; exec sleep $0"; : >{_READY}; }} 3<&- &
+[ $# = 0 ] || {{ "$@" /bin/sh -c ": >{READY}; exec sleep $0"; : >{READY}; }} 3<&- &
 {{ read -r _ <&3; kill -USR2 $$; }} &
 {{ sleep "$0" && kill -USR2 $$; }} &
 wait
@@ -129,7 +129,7 @@ class DockerSandbox(ContainerSandbox):
         self._check_users()
         self._make_workdir()
         if self._entrypoint and not self._request.task.config.environment.healthcheck:
-            wait = f"n=0; until [ -e {_READY} ] || [ $((n += 1)) -gt {ENTRYPOINT_WAIT_SEC * 20} ]; do sleep 0.05; done"
+            wait = f"n=0; until [ -e {READY} ] || [ $((n += 1)) -gt {ENTRYPOINT_WAIT_SEC * 20} ]; do sleep 0.05; done"
             self.exec(wait, user=ROOT, cwd="/")
         self.begin()
         if self._request.may_be_kept:
@@ -216,7 +216,7 @@ class DockerSandbox(ContainerSandbox):
         return {
             **compose_main.container_settings(main),
             "Image": image,
-            "Entrypoint": ["/bin/sh", "-c", _KEEPER, str(math.ceil(request.lifetime_sec)), *self._entrypoint],
+            "Entrypoint": ["/bin/sh", "-c", KEEPER, str(math.ceil(request.lifetime_sec)), *self._entrypoint],
             "Cmd": [],
             "Env": [f"{name}={value}" for name, value in variables.items()],
             "Labels": self._networks.labels,

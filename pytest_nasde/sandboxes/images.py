@@ -71,15 +71,15 @@ def task_image(request: SandboxRequest, main: Service | None = None) -> dict[str
         name, image = prebuilt, pulled_image(prebuilt, request)
     else:
         name = f"{REPOSITORY}:{image_key(request.task, request.source, request.run)}"
-        image = _provided(name, request, "building the image", lambda: _build(name, request))
+        image = provided_image(name, request, "building the image", lambda: _build(name, request))
     if not request.plugins:
         return image
     tag = f"{REPOSITORY}:{digest(image['Id'], [plugin.key for plugin in request.plugins])}"
-    return _provided(tag, request, "building the plugins", lambda: _add_plugins(name, image, tag, request))
+    return provided_image(tag, request, "building the plugins", lambda: _add_plugins(name, image, tag, request))
 
 
 def pulled_image(name: str, request: SandboxRequest) -> dict[str, Any]:
-    return _provided(name, request, "pulling the image", lambda: _pulled(name, request))
+    return provided_image(name, request, "pulling the image", lambda: _pulled(name, request))
 
 
 def service_image(service: Service, request: SandboxRequest) -> tuple[str, dict[str, Any]]:
@@ -92,12 +92,12 @@ def service_image(service: Service, request: SandboxRequest) -> tuple[str, dict[
     options += [f"--target={build['target']}"] if "target" in build else []
     content = request.run.once(f"context {context}", lambda: folder_digest(context, walk(context)))
     tag = f"{REPOSITORY}:{digest(content, dockerfile, options)}"
-    return tag, _provided(
-        tag, request, "building a service's image", lambda: _build_from(dockerfile, context, tag, request, *options)
+    return tag, provided_image(
+        tag, request, "building a service's image", lambda: build_from(dockerfile, context, tag, request, *options)
     )
 
 
-def _provided(name: str, request: SandboxRequest, activity: str, make: Callable[[], object]) -> dict[str, Any]:
+def provided_image(name: str, request: SandboxRequest, activity: str, make: Callable[[], object]) -> dict[str, Any]:
     def provide() -> None:
         with machine_lock("image", name):
             if not find_image(name):
@@ -125,12 +125,12 @@ def _add_plugins(base: str, image: dict[str, Any], tag: str, request: SandboxReq
             lines += [f"COPY {json.dumps([str(number), plugin.root])}", run_line(f"mkdir -p {data}")]
             lines += [run_line(plugin.build_script), run_line(f"chmod -R a+rwX {data}")]
         lines.append(f"USER {(image.get('Config') or {}).get('User') or 0}")
-        _build_from("\n".join(lines), Path(scratch), tag, request)
+        build_from("\n".join(lines), Path(scratch), tag, request)
 
 
 def _pulled(name: str, request: SandboxRequest) -> dict[str, Any]:
     if not find_image(name):
-        _docker(f"pulling {name}", request, "pull", "--quiet", name)
+        run_docker(f"pulling {name}", request, "pull", "--quiet", name)
     return find_image(name) or {}
 
 
@@ -142,10 +142,10 @@ def _build(tag: str, request: SandboxRequest) -> None:
         if task.dockerfile is None:
             if source:
                 source.write_to(context / "source")
-            _build_from(_generated_dockerfile(request), context, tag, request)
+            build_from(_generated_dockerfile(request), context, tag, request)
         elif source is None:
             own_context = _without_leftovers(task.dockerfile.parent, Path(scratch))
-            _build_from(without_generated_blocks(read_text(task.dockerfile)), own_context, tag, request)
+            build_from(without_generated_blocks(read_text(task.dockerfile)), own_context, tag, request)
         else:
             written = f"{tag}-as-written"
             if source.is_remote:
@@ -155,8 +155,8 @@ def _build(tag: str, request: SandboxRequest) -> None:
                 source.write_to(own_context)
             # Such a Dockerfile clones for itself, and the layer cache would keep a commit that the branch has left.
             options = ["--no-cache"] if source.is_remote else []
-            _build_from(without_generated_blocks(read_text(task.dockerfile)), own_context, written, request, *options)
-            _build_from(_one_commit_dockerfile(written, request), context, tag, request)
+            build_from(without_generated_blocks(read_text(task.dockerfile)), own_context, written, request, *options)
+            build_from(_one_commit_dockerfile(written, request), context, tag, request)
 
 
 def _without_leftovers(context: Path, scratch: Path) -> Path:
@@ -188,7 +188,7 @@ def run_line(script: str) -> str:
     return f"RUN {json.dumps(['/bin/sh', '-c', script], ensure_ascii=False)}"
 
 
-def _build_from(dockerfile: str, context: Path, tag: str, request: SandboxRequest, *options: str) -> None:
+def build_from(dockerfile: str, context: Path, tag: str, request: SandboxRequest, *options: str) -> None:
     with tempfile.TemporaryDirectory(prefix=f"nasde-{request.run.id}-") as scratch:
         path = Path(scratch, "Dockerfile")
         path.write_text(dockerfile, encoding="utf-8")
@@ -198,11 +198,11 @@ def _build_from(dockerfile: str, context: Path, tag: str, request: SandboxReques
         # Engines before version 23 do not choose BuildKit by themselves.
         builder = os.environ.get("DOCKER_BUILDKIT", "1" if _NEEDS_BUILDKIT.search(dockerfile) else "")
         arguments = ("build", "--force-rm", *options, "--tag", tag, "--file", str(path), str(context))
-        _docker("building the image", request, *arguments, builder=builder)
+        run_docker("building the image", request, *arguments, builder=builder)
     note_made("image", tag, request.job, (find_image(tag) or {}).get("Id"))
 
 
-def _docker(activity: str, request: SandboxRequest, *arguments: str, builder: str = "") -> None:
+def run_docker(activity: str, request: SandboxRequest, *arguments: str, builder: str = "") -> None:
     timeout = request.task.config.environment.build_timeout_sec
     try:
         run_program(["docker", *arguments], fault=Fault.BUILD, timeout=timeout, env={"DOCKER_BUILDKIT": builder})

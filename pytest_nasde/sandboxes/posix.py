@@ -12,7 +12,7 @@ from pytest_nasde.benchmark.files import File
 from pytest_nasde.errors import Fault, InfrastructureError
 from pytest_nasde.host.programs import join_paths, last_lines
 from pytest_nasde.sandboxes import archives
-from pytest_nasde.sandboxes.base import KILLED, ROOT, Finished, Layout, Sink, Stop, administer
+from pytest_nasde.sandboxes.base import KILLED, ROOT, Finished, Layout, OwnScript, Sink, Stop, administer
 from pytest_nasde.sandboxes.listing import MAX_LISTING_BYTES, Changes, Listing, compare, find_script, read_listing
 from pytest_nasde.sandboxes.processes import LIST_PROCESSES, Process, descends_from, read_processes, started_since
 from pytest_nasde.sandboxes.shell import STDERR, STDOUT, Channel, Shell
@@ -117,7 +117,7 @@ class ShellSandbox(ABC):
 
             env = {"TAR_OPTIONS": "--no-unquote --hard-dereference --no-recursion", "COPYFILE_DISABLE": "1"}
             names = join_paths([f"./{path}" for path in paths])
-            self.exec("xargs -0 tar -cf -", user=ROOT, cwd=root, env=env, stdin=names, stdout=keep)
+            self.exec(OwnScript("xargs -0 tar -cf -"), user=ROOT, cwd=root, env=env, stdin=names, stdout=keep)
             spool.seek(0)
             yield from archives.unpack(spool, paths, limit)
 
@@ -130,7 +130,7 @@ class ShellSandbox(ABC):
                 raise InfrastructureError(Fault.SETUP, f"{root} holds too many files to list (about a million)")
 
         touched_after = self._begun_at if since else None
-        done = self.exec(find_script(root, self._flavour, touched_after), user=ROOT, cwd="/", stdout=keep)
+        done = self.exec(OwnScript(find_script(root, self._flavour, touched_after)), user=ROOT, cwd="/", stdout=keep)
         # Exit code 1 only says that a file vanished during the walk, or could not be read.
         if done.exit_code > 1:
             raise InfrastructureError(Fault.ENGINE, f"listing {root} failed: {last_lines(done.stderr, 3)}")
@@ -153,7 +153,7 @@ class ShellSandbox(ABC):
 
     def processes(self) -> tuple[dict[int, Process], int | None]:
         """Every process in the sandbox, and the shell that listed them."""
-        listed = read_processes(self.exec(LIST_PROCESSES, user=ROOT, cwd="/").stdout)
+        listed = read_processes(self.exec(OwnScript(LIST_PROCESSES), user=ROOT, cwd="/").stdout)
         return listed, self._reusable[ROOT].pid if ROOT in self._reusable else None
 
     def kill_since(self, before: Collection[int]) -> None:

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from shlex import quote
 from typing import IO
 
-from pytest_nasde.sandboxes.base import Sink
+from pytest_nasde.sandboxes.base import OwnScript, Sink
 
 STDOUT, STDERR = 1, 2
 
@@ -24,6 +24,11 @@ _SCRIPT = (
     "{{ {{ printf '{mark}begin %s\\n' $$; {feed} | {{ ( {prepare}exec \"$nasde_shell\" -c {command} ) 3>&-; "
     "printf '{mark}end %s\\n' $?; printf '{mark}end\\n' >&2; {drain}; }}; }} 2>&1 1>&3 | cat >&2; }} 3>&1 | cat; "
     "printf '{mark}idle\\n'\n"
+)
+# Half the processes, for the dozen commands of our own in every trial.
+_OWN_SCRIPT = (
+    "printf '{mark}begin %s\\n' $$; {feed} | {{ ( {prepare}eval {command} ); "
+    "printf '{mark}end %s\\n' $?; printf '{mark}end\\n' >&2; {drain}; }}; printf '{mark}idle\\n'\n"
 )
 
 
@@ -76,7 +81,7 @@ class Shell:
 
     def start(self, command: str, cwd: str, env: Mapping[str, str], stdin: bytes) -> None:
         exports = "".join(f"export {quote(f'{name}={value}')}; " for name, value in env.items())
-        script = _SCRIPT.format(
+        script = (_OWN_SCRIPT if isinstance(command, OwnScript) else _SCRIPT).format(
             mark=f"\\036{self._nonce}",
             feed=f"head -c {len(stdin)}" if stdin else ":",
             prepare=f"cd {quote(cwd)} || exit 126; {exports}",

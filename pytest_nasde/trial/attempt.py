@@ -21,6 +21,7 @@ from pytest_nasde.trial.marks import add_mark
 from pytest_nasde.trial.memory import blame_memory
 from pytest_nasde.trial.patch import write_patch
 from pytest_nasde.trial.preparing import seed, set_up_step, use_network, with_image_skills
+from pytest_nasde.trial.readiness import built_marker
 from pytest_nasde.trial.redaction import Redactor
 from pytest_nasde.trial.snapshot import snapshot_of
 from pytest_nasde.trial.spec import TrialSpec, check_keeping
@@ -70,6 +71,7 @@ class Try:
         with self._phase("sandbox", "starting the sandbox"):
             sandbox = self.spec.sandboxes.start(request)
         try:
+            built_marker(self.task, self.spec.sandboxes.name, self.plan.equipment.plugins, self.spec.run).touch()
             self._run_in(sandbox)
         except InfrastructureError:
             blame_memory(sandbox, self.task)

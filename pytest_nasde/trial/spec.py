@@ -13,6 +13,7 @@ from pytest_nasde.host.run_state import RunState
 from pytest_nasde.sandboxes.base import Keeps, SandboxFactory
 from pytest_nasde.sandboxes.local import Local
 from pytest_nasde.sandboxes.policies import host_list_problems
+from pytest_nasde.sandboxes.relay import loopback_address
 from pytest_nasde.trial.reviewing import Reviewing
 
 
@@ -82,6 +83,12 @@ def check_sandbox(task: Task, plan: Plan, sandboxes: SandboxFactory) -> list[str
             f"{task.where}: the local sandbox cannot honour no-network for an agent that has to reach its model; "
             "use Docker"
         )
+    if sandboxes.name == "kubernetes":
+        local = filter(None, map(loopback_address, plan.model_urls))
+        problems += [
+            f"a pod cannot reach the model at {host}:{port} on this machine; give it another address"
+            for host, port in local
+        ]
     return problems
 
 

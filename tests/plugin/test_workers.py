@@ -95,3 +95,22 @@ def test_progress_is_shown_and_a_signal_keeps_what_has_finished(bench, tmp_path,
     assert "1 of 2 trials did not finish" in seen
     assert "Traceback" not in seen
     assert agents() == []
+
+
+def starting_order(result):
+    return "".join(trial.record.task for trial in sorted(result.trials, key=lambda trial: trial.record.started_at))
+
+
+def test_the_longest_known_task_starts_first_after_those_never_run(bench):
+    bench.task("a")
+    bench.task("b", solve="sleep 3; touch done")
+    assert starting_order(bench.run("oracle", "-n1")) == "ab"
+    bench.task("c")
+    assert starting_order(bench.run("oracle", "-n1")) == "cba"
+
+
+def test_no_worker_waits_for_another_workers_build_while_other_trials_are_ready(bench):
+    bench.task("a", nasde={"local": {"setup": [f"sleep 3 # {uuid.uuid4()}"]}})
+    bench.task("b")
+    order = starting_order(bench.run("oracle", "--nasde-attempts=3", "-n2"))
+    assert sorted(order[:2]) == ["a", "b"]

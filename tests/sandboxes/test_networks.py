@@ -3,7 +3,7 @@
 import ipaddress
 import socket
 import threading
-from contextlib import closing
+from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
@@ -16,9 +16,11 @@ from pytest_nasde.sandboxes.base import NetworkPolicy
 from pytest_nasde.sandboxes.docker import Docker
 from pytest_nasde.sandboxes.engine import attachments, engine, remove_container
 from pytest_nasde.sandboxes.gate_program import Proxy, is_listed
+from pytest_nasde.sandboxes.relay import _join, loopback_address
 from pytest_nasde.testing import starter
 from tests.rig.bench import KEY, passes_if
-from tests.rig.parts import BARE_IMAGE, require_sandbox
+from tests.rig.model import Say, Shell
+from tests.rig.parts import BARE_IMAGE, IMAGE, require_agent, require_sandbox
 from tests.sandboxes.test_engines import engine_socket, forwarder
 from tests.sandboxes.test_sidecars import compose_task, composed  # noqa: F401
 
@@ -79,6 +81,95 @@ def seen(trial):
     assert trial.outcome == "passed", trial.record.error
     output = next(path for path in trial.folder.glob("verifier/*") if "agent:" in path.read_text()).read_text()
     return " ".join(output.split()).replace(" ;", ";")
+
+
+def test_each_phase_reaches_what_its_mode_lists_and_no_more(docker_bench, outside):
+    closed, public, listed = {"network_mode": "no-network"}, {"network_mode": "public"}, allowing(outside.listed)
+    everything = "listed other host"
+    cases = {
+        "open": ({}, f"agent: {everything}; verifier: {everything}"),
+        "baseline": ({"environment": listed}, "agent: listed; verifier: listed"),
+        "agent-closed": ({"agent": closed}, f"agent:; verifier: {everything}"),
+        "tests-closed": ({"environment": closed, "agent": public}, f"agent: {everything}; verifier:"),
+        "two-lists": ({"agent": allowing(f"{outside.other}/32"), "verifier": listed}, "agent: other; verifier: listed"),
+    }
+    docker_bench.write({"app/probe.py": PROBE})
+    for name, (tables, _) in cases.items():
+        docker_bench.task(name, solve=f"{outside.probe} >seen", test=reporting(outside.probe), **tables)
+    result = docker_bench.run("oracle")
+    assert {trial.folder.name.partition("__")[0]: seen(trial) for trial in result.trials} == {
+        name: expected for name, (_, expected) in cases.items()
+    }, result
+
+
+def test_sidecars_are_reached_and_are_no_way_out(composed, outside):  # noqa: F811
+    compose = f"""
+        services:
+          web:
+            image: {BARE_IMAGE}
+            command: httpd -f -h /etc
+            healthcheck: {{test: "wget -qO- 127.0.0.1/passwd", interval: 200ms}}
+          prober:
+            image: ${{MAIN_IMAGE_NAME}}
+            command: sh -c '{outside.probe} web=web >/shared/seen'
+            volumes: ["shared:/shared"]
+            depends_on: {{web: {{condition: service_healthy}}}}
+          main:
+            volumes: ["shared:/shared"]
+            depends_on: {{prober: {{condition: service_completed_successfully}}}}
+        volumes: {{shared: {{}}}}
+    """
+    files = {"environment/Dockerfile": f"FROM {IMAGE}\nWORKDIR /app\nCOPY probe.py .", "environment/probe.py": PROBE}
+    # The first address of the trial's own network is where the host would be.
+    host = "$(python3 -c \"import socket; print(socket.gethostbyname('web').rpartition('.')[0])\").1"
+    test = reporting(f"{outside.probe} web=web bridge={host}:{outside.port}")
+    for name, tables in {
+        "closed": {"environment": {"network_mode": "no-network"}},
+        "listed": {"environment": allowing(outside.listed)},
+        "opened": {"environment": {"network_mode": "no-network"}, "verifier": {"network_mode": "public"}},
+        "public": {},
+    }.items():
+        compose_task(composed, name, compose, files, solve="cp /shared/seen .", test=test, **tables)
+    closed, listed, opened, public = map(seen, composed.run("oracle").trials)
+    assert (closed, listed) == ("agent: web; verifier: web", "agent: listed web; verifier: listed web")
+    assert opened == "agent: web; verifier: listed other host web"
+    assert public.endswith("host web bridge")
+
+
+def test_claude_reaches_its_model_and_the_tests_do_not(docker_bench, model, outside):
+    require_agent("claude")
+    docker_bench.env = {"ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": model.url}
+    docker_bench.write({"app/probe.py": PROBE})
+    connect = "python3 -c \"import socket,sys; socket.create_connection(sys.argv[1].split('/')[2].split(':'), 2)\""
+    check = f"{outside.probe}; {connect} $(cat model) 2>/dev/null && echo model"
+    docker_bench.task("closed", test=reporting(check), environment={"network_mode": "no-network"})
+    docker_bench.task("listed", test=reporting(check), environment=allowing(outside.listed))
+    docker_bench.variant(agent="claude", model="claude-sonnet-4-6")
+    model.script(Shell(f"echo $ANTHROPIC_BASE_URL >model; ({check}) >seen"), Say("Finished."))
+    closed, listed = map(seen, docker_bench.run().trials)
+    assert (closed, listed) == ("agent: model; verifier:", "agent: listed model; verifier: listed")
+
+
+def test_claude_reaches_a_model_on_another_host_through_the_proxy(docker_bench, model, outside):
+    def pass_on(listener):
+        with suppress(OSError):
+            while True:
+                arguments = (listener.accept()[0], loopback_address(model.url))
+                threading.Thread(target=_join, args=arguments, daemon=True).start()
+
+    require_agent("claude")
+    address = outside.probe.rpartition("=")[2].partition(":")[0]
+    with socket.create_server((address, 0)) as listener:
+        threading.Thread(target=pass_on, args=(listener,), daemon=True).start()
+        docker_bench.env = {
+            "ANTHROPIC_API_KEY": KEY,
+            "ANTHROPIC_BASE_URL": f"http://{address}:{listener.getsockname()[1]}",
+        }
+        docker_bench.write({"app/probe.py": PROBE})
+        docker_bench.task(test=reporting(":"), agent={"network_mode": "no-network"})
+        docker_bench.variant(agent="claude", model="claude-sonnet-4-6")
+        model.script(Shell(f"{outside.probe} >seen; echo ran >>seen"), Say("Finished."))
+        assert seen(docker_bench.run().trial) == "agent: ran; verifier:"
 
 
 def test_names_are_looked_up_only_when_public_or_listed(composed):  # noqa: F811

@@ -9,7 +9,7 @@ from typing import Any
 from pytest_nasde.host.cache import digest, machine_lock
 from pytest_nasde.sandboxes.base import Layout, SandboxRequest, Tool
 from pytest_nasde.sandboxes.engine import engine
-from pytest_nasde.sandboxes.images import REPOSITORY, _build_from, _docker, _provided, task_image
+from pytest_nasde.sandboxes.images import REPOSITORY, build_from, provided_image, run_docker, task_image
 from pytest_nasde.sandboxes.volumes import platform_of
 
 
@@ -21,7 +21,7 @@ def published_image(request: SandboxRequest, repository: str) -> tuple[str, dict
         base = image["Id"]
         tag = f"{REPOSITORY}:{digest(base, [(tool.name, tool.folder.name) for tool in tools])}"
         named = [own for own in (*image["RepoTags"], *image["RepoDigests"]) if not own.startswith(f"{repository}:")]
-        image = _provided(tag, request, "adding the agent", lambda: _add_tools(named[0], tools, tag, request))
+        image = provided_image(tag, request, "adding the agent", lambda: _add_tools(named[0], tools, tag, request))
     # Named after its content, so a node that has the name has the image.
     version = digest(image["Id"])
     request.report("pushing the image")
@@ -43,7 +43,7 @@ def _add_tools(base: str, tools: Sequence[Tool], tag: str, request: SandboxReque
                 archive.add(scratch, str(folder), recursive=False, filter=uniform)
             for tool in tools:
                 archive.add(tool.folder.resolve(), str(home / tool.name), filter=uniform)
-        _build_from(f"FROM {base}\nADD tools.tar /\n", Path(scratch), tag, request)
+        build_from(f"FROM {base}\nADD tools.tar /\n", Path(scratch), tag, request)
 
 
 def _push(image_id: str, repository: str, version: str, request: SandboxRequest) -> None:
@@ -51,7 +51,7 @@ def _push(image_id: str, repository: str, version: str, request: SandboxRequest)
     with machine_lock("push", name), engine() as api:
         api.tag(image_id, repository, version)
         try:
-            _docker(f"pushing to kubernetes.registry, {repository},", request, "push", "--quiet", name)
+            run_docker(f"pushing to kubernetes.registry, {repository},", request, "push", "--quiet", name)
         finally:
             # A second name would keep the image from `nasde clean`.
             api.remove_image(name, noprune=True)

@@ -8,7 +8,7 @@ from typing import Any
 from pytest_nasde.errors import Fault, InfrastructureError
 from pytest_nasde.host.cache import digest
 from pytest_nasde.sandboxes.base import KILLED, ROOT, Finished, Layout, SandboxRequest, administer
-from pytest_nasde.sandboxes.docker import _KEEPER, _READY, ENTRYPOINT_WAIT_SEC
+from pytest_nasde.sandboxes.docker import ENTRYPOINT_WAIT_SEC, KEEPER, READY
 from pytest_nasde.sandboxes.kubernetes.accounts import SURVEY, Accounts
 from pytest_nasde.sandboxes.kubernetes.cluster import Cluster, note_used
 from pytest_nasde.sandboxes.kubernetes.manifest import first_input, pod_manifest
@@ -122,7 +122,7 @@ class PodSandbox(ShellSandbox):
     def _start_entrypoint(self) -> None:
         """The pod ends when this connection closes, as it does if pytest is killed."""
         entrypoint, user = self._settings.get("Entrypoint") or [], self.layout.user
-        inside = f"cd {shlex.quote(self._settings.get('WorkingDir') or '/')}\n: >{_BEGUN}\n{_KEEPER}"
+        inside = f"cd {shlex.quote(self._settings.get('WorkingDir') or '/')}\n: >{_BEGUN}\n{KEEPER}"
         keeper = self.command_as(
             user, ["/bin/sh", "-c", inside, str(math.ceil(self._request.lifetime_sec)), *entrypoint]
         )
@@ -133,7 +133,7 @@ class PodSandbox(ShellSandbox):
         if not self._appears(_BEGUN, 60):
             raise InfrastructureError(Fault.ENGINE, "the pod's first process did not get its script")
         if entrypoint and not self._request.task.config.environment.healthcheck:
-            self._appears(_READY, ENTRYPOINT_WAIT_SEC)
+            self._appears(READY, ENTRYPOINT_WAIT_SEC)
 
     def _appears(self, path: str, seconds: int) -> bool:
         wait = f"n=0; until [ -e {path} ]; do [ $((n += 1)) -le {seconds * 20} ] || exit; sleep 0.05; done"
