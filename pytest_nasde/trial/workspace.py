@@ -79,6 +79,8 @@ class Workspace:
     def take_back_tests(self, step: Task) -> None:
         """Removes the copies of its tests that a step's test.sh has left, which the next agent must not see."""
         changes, hidden = compare(self._listed().listing, self._before_tests), {file.content for file in step.tests}
+        # The tests ran the agent's code, which must not get to plant a protected file for the next step.
+        self.restore_protected(changes, step.config.verifier.user)
         sizes = {len(content) for content in hidden} - {0}
         found = self._read(path for path, size in changes.written.items() if size in sizes)
         copies = {path for path, file in found.items() if file.content in hidden}
