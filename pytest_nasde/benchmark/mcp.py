@@ -21,6 +21,14 @@ class McpServer(Table):
     type: Transport | None = None
     transport: Transport | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _names_no_folder(cls, written: Any) -> Any:
+        """Other unknown keys are harmless, but without this one the server would start in the wrong place."""
+        if isinstance(written, dict) and written.get("cwd"):
+            raise ValueError('cwd is not supported; use command = "sh" with args = ["-c", "cd FOLDER && exec SERVER"]')
+        return written
+
     @model_validator(mode="after")
     def _has_one_address(self) -> Self:
         if bool(self.command) == bool(self.url):
