@@ -64,10 +64,7 @@ class Aider(CliAgent):
     transports = ()
     has_turn_limit = False
 
-    _provider = ""
-
     def plan(self, task: Task, variant: Variant) -> Plan:
-        self._provider = _full_name(variant).partition("/")[0]
         plan = super().plan(task, variant)
         workspace = list(plan.workspace)
         conventions = variant.host_path(_CONVENTIONS)
@@ -83,16 +80,17 @@ class Aider(CliAgent):
             context_tokens=Equipment(read).context_tokens(),
         )
 
-    def model_urls(self, env: Mapping[str, str]) -> Sequence[str]:
-        return named_urls(env) or [f"https://{_PROVIDERS[self._provider]}"]
+    def model_urls(self, variant: Variant, env: Mapping[str, str]) -> Sequence[str]:
+        return named_urls(env) or [f"https://{_PROVIDERS[_provider(variant)]}"]
 
-    def login(self, host: Mapping[str, str], own: Mapping[str, str], where: str) -> Login:
-        if self._provider not in _PROVIDERS:
+    def login(self, variant: Variant, host: Mapping[str, str], own: Mapping[str, str]) -> Login:
+        provider, where = _provider(variant), variant.where
+        if provider not in _PROVIDERS:
             raise ConfigError(
                 f"{where}: model: should start with one of {', '.join(f'{name}/' for name in _PROVIDERS)}; "
                 "for any other service use openai/ and set OPENAI_API_BASE"
             )
-        key, base, alias = (f"{self._provider.upper()}_{end}" for end in ("API_KEY", "API_BASE", "BASE_URL"))
+        key, base, alias = (f"{provider.upper()}_{end}" for end in ("API_KEY", "API_BASE", "BASE_URL"))
         if not (secret := (own.get(key) or host.get(key, "")).strip()):
             raise ConfigError(f"{where}: aider has no login; set {key} in the environment or in .env")
         url = next((url for given in (own, host) for name in (base, alias) if (url := given.get(name, "").strip())), "")
@@ -139,9 +137,9 @@ class Aider(CliAgent):
 
     def _setting_problems(self, variant: Variant) -> list[str]:
         problems = super()._setting_problems(variant)
-        if variant.config.reasoning_effort and self._provider in {"anthropic", "gemini"}:
+        if variant.config.reasoning_effort and (provider := _provider(variant)) in {"anthropic", "gemini"}:
             problems.append(
-                f"{variant.where}: reasoning_effort: aider cannot pass it to {self._provider}; "
+                f"{variant.where}: reasoning_effort: aider cannot pass it to {provider}; "
                 "set AIDER_THINKING_TOKENS in [env] instead"
             )
         return problems
@@ -149,6 +147,10 @@ class Aider(CliAgent):
     def _equipment_problems(self, equipment: Equipment, variant: Variant) -> list[str]:
         refused = [f"{variant.where}: aider cannot use the plugin {plugin.name!r}" for plugin in equipment.plugins]
         return super()._equipment_problems(equipment, variant) + refused
+
+
+def _provider(variant: Variant) -> str:
+    return _full_name(variant).partition("/")[0]
 
 
 def _full_name(variant: Variant) -> str:

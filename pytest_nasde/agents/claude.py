@@ -44,11 +44,11 @@ class Claude(CliAgent):
     skills_folder = ".claude/skills"
     loads_plugins = True
 
-    def model_urls(self, env: Mapping[str, str]) -> Sequence[str]:
+    def model_urls(self, variant: Variant, env: Mapping[str, str]) -> Sequence[str]:
         return claude_urls(env)
 
-    def login(self, host: Mapping[str, str], own: Mapping[str, str], where: str) -> Login:
-        return claude_login(host, own, where)
+    def login(self, variant: Variant, host: Mapping[str, str], own: Mapping[str, str]) -> Login:
+        return claude_login(host, own, variant.where)
 
     def check_download(self, variant: Variant, version: str) -> None:
         if version != DEFAULT_VERSION or not find_spec("pip"):

@@ -40,10 +40,10 @@ class CliAgent(BaseAgent, ABC):
     has_turn_limit: ClassVar[bool] = True
 
     @abstractmethod
-    def login(self, host: Mapping[str, str], own: Mapping[str, str], where: str) -> Login:
+    def login(self, variant: Variant, host: Mapping[str, str], own: Mapping[str, str]) -> Login:
         """Picks this CLI's credentials out of the host's variables and the variant's `own`, or raises ConfigError."""
 
-    def model_urls(self, env: Mapping[str, str]) -> Sequence[str]:
+    def model_urls(self, variant: Variant, env: Mapping[str, str]) -> Sequence[str]:
         """Where the CLI finds its model, given the variables of its login."""
         return named_urls(env)
 
@@ -64,7 +64,7 @@ class CliAgent(BaseAgent, ABC):
             plan = super().plan(task, variant)
             findings.problems += self._equipment_problems(plan.equipment, variant)
         with findings.gathering():
-            login = self.login(variant.project.environ, variant.variables().values, variant.where)
+            login = self.login(variant, variant.project.environ, variant.variables().values)
         with findings.gathering():
             version = self._version(variant)
         findings.raise_problems()
@@ -85,7 +85,7 @@ class CliAgent(BaseAgent, ABC):
             outside=[file for file in plan.outside if file not in moved],
             private=[replace(file, path=posixpath.join(self.name, file.path.split("/", 2)[2])) for file in moved],
             logins=login.files,
-            model_urls=self.model_urls(login.env),
+            model_urls=self.model_urls(variant, login.env),
             tools=tools,
             context_tokens=plan.equipment.context_tokens(set(plan.equipment.instruction_files) - {first_read}),
         )

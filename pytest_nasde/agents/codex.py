@@ -62,11 +62,11 @@ class Codex(CliAgent):
     transports = ("stdio", "http")
     has_turn_limit = False
 
-    def model_urls(self, env: Mapping[str, str]) -> Sequence[str]:
+    def model_urls(self, variant: Variant, env: Mapping[str, str]) -> Sequence[str]:
         return codex_urls(env)
 
-    def login(self, host: Mapping[str, str], own: Mapping[str, str], where: str) -> Login:
-        return codex_login(host, own, where)
+    def login(self, variant: Variant, host: Mapping[str, str], own: Mapping[str, str]) -> Login:
+        return codex_login(host, own, variant.where)
 
     def download(self, version: str, platform: Platform) -> Sequence[Tool]:
         target, build = _target(platform), f"{platform.os}-{platform.arch}"

@@ -27,12 +27,12 @@ class Cursor(CliAgent):
     skills_folder = "~/.cursor/skills"
     has_turn_limit = False
 
-    def model_urls(self, env: Mapping[str, str]) -> Sequence[str]:
+    def model_urls(self, variant: Variant, env: Mapping[str, str]) -> Sequence[str]:
         return ["https://*.cursor.sh", "https://*.cursorapi.com"]
 
-    def login(self, host: Mapping[str, str], own: Mapping[str, str], where: str) -> Login:
+    def login(self, variant: Variant, host: Mapping[str, str], own: Mapping[str, str]) -> Login:
         if not (key := (own.get(_KEY) or host.get(_KEY, "")).strip()):
-            raise ConfigError(f"{where}: Cursor has no login; set {_KEY} in the environment or in .env")
+            raise ConfigError(f"{variant.where}: Cursor has no login; set {_KEY} in the environment or in .env")
         return Login({_KEY: key}, frozenset({key}))
 
     def download(self, version: str, platform: Platform) -> Sequence[Tool]:

@@ -45,11 +45,11 @@ class Gemini(CliAgent):
     settings: ClassVar[Mapping[str, str]] = {"GEMINI_CLI_TRUST_WORKSPACE": "true", "GEMINI_CLI_NO_RELAUNCH": "true"}
     skills_folder = "~/.gemini/skills"
 
-    def model_urls(self, env: Mapping[str, str]) -> Sequence[str]:
+    def model_urls(self, variant: Variant, env: Mapping[str, str]) -> Sequence[str]:
         return gemini_urls(env)
 
-    def login(self, host: Mapping[str, str], own: Mapping[str, str], where: str) -> Login:
-        return gemini_login(host, own, where)
+    def login(self, variant: Variant, host: Mapping[str, str], own: Mapping[str, str]) -> Login:
+        return gemini_login(host, own, variant.where)
 
     def download(self, version: str, platform: Platform) -> Sequence[Tool]:
         runtime = node.runtime(self.name, platform)

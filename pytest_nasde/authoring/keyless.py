@@ -1,7 +1,6 @@
 """Plans an agent's run on a machine that has no key for it. Such a plan must never be run."""
 
 import copy
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -9,19 +8,13 @@ from pytest_nasde.agents.base import Agent, Plan
 from pytest_nasde.agents.choice import choose_agent
 from pytest_nasde.agents.cli import CliAgent, Login
 from pytest_nasde.benchmark.task import Task
+from pytest_nasde.benchmark.variables import unset_variable
 from pytest_nasde.benchmark.variant import Variant
 from pytest_nasde.errors import ConfigError, Findings
 
 _STAND_IN = "stand-in"
 _MODELS = {"aider": f"openai/{_STAND_IN}", "gemini": f"gemini-{_STAND_IN}"}
 _PROVIDERS = ("anthropic", "openai", "gemini", "cursor")
-_UNSET = re.compile(r"\$\{(\w+)\} is not set;")
-
-
-def unset_variable(problem: str) -> str | None:
-    """The `${VAR}` that the problem is about, if it is only that this machine lacks it."""
-    found = _UNSET.search(problem)
-    return found[1] if found else None
 
 
 def plan_without_keys(task: Task, variant: Variant, findings: Findings) -> tuple[Agent, Plan]:
@@ -50,8 +43,8 @@ def _logged_in(agent: CliAgent, variant: Variant) -> CliAgent:
     keys = {f"{name.upper()}_API_KEY": _STAND_IN for name in (*_PROVIDERS, provider)}
     keyless = copy.copy(agent)
 
-    def login(host: Mapping[str, str], own: Mapping[str, str], where: str) -> Login:
-        return type(agent).login(keyless, keys, {}, where)
+    def login(variant: Variant, host: Mapping[str, str], own: Mapping[str, str]) -> Login:
+        return type(agent).login(keyless, variant, keys, {})
 
     keyless.login = login  # type: ignore[method-assign]
     return keyless

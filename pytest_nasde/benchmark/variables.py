@@ -51,9 +51,7 @@ def expand(table: Mapping[str, str], environ: Mapping[str, str], where: str, *, 
             from_host.add(environ[name])
             return environ[name]
         if default is None:
-            problems.append(
-                f"{where}: ${{{name}}} is not set; export it, put it in .env, or write ${{{name}:-default}}"
-            )
+            problems.append(f"{where}: {_not_set(name)}")
         return default or ""
 
     for key, value in table.items():
@@ -61,3 +59,13 @@ def expand(table: Mapping[str, str], environ: Mapping[str, str], where: str, *, 
     if problems:
         raise ConfigError(*problems)
     return Expanded(values, frozenset(from_host))
+
+
+def unset_variable(problem: str) -> str | None:
+    """The `${VAR}` that the problem is about, if it is only that this machine lacks it."""
+    names = (reference["name"] for reference in REFERENCE.finditer(problem))
+    return next((name for name in names if _not_set(name) in problem), None)
+
+
+def _not_set(name: str) -> str:
+    return f"${{{name}}} is not set; export it, put it in .env, or write ${{{name}:-default}}"

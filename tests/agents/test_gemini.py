@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from pytest_nasde.agents.events import JsonLines
 from pytest_nasde.agents.gemini import Gemini
+from pytest_nasde.agents.gemini_login import gemini_login
 from pytest_nasde.agents.gemini_stream import GeminiStream
 from pytest_nasde.benchmark.equipment import Equipment
 from pytest_nasde.errors import ConfigError, InfrastructureError
@@ -198,7 +199,7 @@ def test_a_subscription_enters_without_its_refresh_token_and_is_redacted(bench, 
 def test_an_unusable_login_is_refused_with_the_remedy(tmp_path, host, remedy):
     subscription(tmp_path, -1)
     with pytest.raises(ConfigError, match=remedy):
-        Gemini().login({"HOME": str(tmp_path), **host}, {}, "arm")
+        gemini_login({"HOME": str(tmp_path), **host}, {}, "arm")
 
 
 def test_only_one_login_is_passed_on(tmp_path):
@@ -206,9 +207,9 @@ def test_only_one_login_is_passed_on(tmp_path):
     place = {"GOOGLE_CLOUD_PROJECT": "project", "GOOGLE_CLOUD_LOCATION": "global"}
     vertex = {"GOOGLE_GENAI_USE_VERTEXAI": "true", "GOOGLE_APPLICATION_CREDENTIALS": str(tmp_path / "account.json")}
     host = {"GEMINI_API_KEY": "hosts", **place, **vertex}
-    login = Gemini().login(host, {}, "arm")
+    login = gemini_login(host, {}, "arm")
     assert (login.secrets, len(login.files), "GEMINI_API_KEY" in login.env) == ({"dummy-private-key"}, 1, False)
-    login = Gemini().login(host, {"GOOGLE_API_KEY": "own"}, "arm")
+    login = gemini_login(host, {"GOOGLE_API_KEY": "own"}, "arm")
     assert (login.secrets, login.files, login.env["GEMINI_API_KEY"]) == ({"own"}, [], "own")
 
 

@@ -9,12 +9,13 @@ from pytest_nasde.agents.base import Plan
 from pytest_nasde.authoring.check import answers, files, tables, verdicts
 from pytest_nasde.authoring.check.search import Sightings, search
 from pytest_nasde.authoring.check.subject import Subject
-from pytest_nasde.authoring.keyless import plan_without_keys, unset_variable
+from pytest_nasde.authoring.keyless import plan_without_keys
 from pytest_nasde.authoring.validation import trial_of
 from pytest_nasde.benchmark.files import files_digest
 from pytest_nasde.benchmark.folders import jobs_folder
 from pytest_nasde.benchmark.loading import Benchmark
 from pytest_nasde.benchmark.sources import pin_source
+from pytest_nasde.benchmark.variables import unset_variable
 from pytest_nasde.benchmark.variant import Variant
 from pytest_nasde.errors import ConfigError, Findings, InfrastructureError
 from pytest_nasde.host.cache import digest
