@@ -50,6 +50,7 @@ def agent_needs(benchmark: Benchmark, sandbox_option: str | None, run: RunState,
                 findings.problems += sandboxes.problems(task, trusted=True, plugins=plugins)
                 label = f"{task.name} for {', '.join(names)}"
                 needs.append(Need(label, sandboxes, replace(bare, tools=plan.tools, plugins=plugins)))
+            needs += _verifier_needs(sandboxes, bare)
     return needs
 
 
@@ -66,6 +67,13 @@ def reviewer_needs(benchmark: Benchmark, run: RunState, *, with_reviews: bool) -
     tools = partial(reviewer.agent.download, reviewer.agent.default_version)
     request = SandboxRequest(review_task(benchmark.project, sandboxes), None, run, _LIFETIME_SEC, tools)
     return [Need(f"the reviewer {reviewer.name}", sandboxes, request)]
+
+
+def _verifier_needs(sandboxes: SandboxFactory, bare: SandboxRequest) -> Iterator[Need]:
+    for step in bare.task.steps:
+        if verifier := step.verifier_task:
+            label = f"the verifier of {step.name}" + (f", step {step.step.name}" if step.step else "")
+            yield Need(label, sandboxes, replace(bare, task=verifier, source=None if verifier.context else bare.source))
 
 
 def _distinct_plans(benchmark: Benchmark, task: Task, findings: Findings) -> Iterator[tuple[list[str], Plan]]:

@@ -143,25 +143,27 @@ class Task:
     @cached_property
     def tests(self) -> list[File]:
         """A step's lie over the task's."""
-        own = self._read(f"{self.own_part}tests") if self.step else []
-        return list({file.path: file for file in (*self._read("tests"), *own)}.values())
+        own = self.files_in(f"{self.own_part}tests") if self.step else []
+        return list({file.path: file for file in (*self.files_in("tests"), *own)}.values())
 
     @cached_property
     def solution(self) -> list[File]:
         if self.config.steps:
             return [file.under(step.own_part) for step in self.steps for file in step.solution]
-        return self._read(self.solution_part)
+        return self.files_in(self.solution_part)
 
     @cached_property
     def step_files(self) -> list[File]:
         """What a step adds to the working directory before its agent starts."""
-        return self._read(f"{self.own_part}workdir") if self.step else []
+        return self.files_in(f"{self.own_part}workdir") if self.step else []
 
     @cached_property
     def seed_files(self) -> list[File]:
         """With nothing to build, `environment/` is simply copied into the working directory."""
         return (
-            [] if self.context or self.dockerfile or self.has_source or self.compose_file else self._read("environment")
+            []
+            if self.context or self.dockerfile or self.has_source or self.compose_file
+            else self.files_in("environment")
         )
 
     def variables(self, table: str) -> Expanded:
@@ -187,7 +189,8 @@ class Task:
         is_own = compose.is_file() and not (self.has_source and "nasde-build-" in read_text(compose))
         return compose if is_own else None
 
-    def _read(self, name: str) -> list[File]:
+    def files_in(self, name: str) -> list[File]:
+        """Relative to that part of the task's folder, without what `.harborignore` names."""
         files = read_folder(self.folder / name) if (self.folder / name).is_dir() else []
         rules = self.folder / ".harborignore"
         if not rules.is_file():

@@ -33,6 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
     from pytest_nasde.trial.visit import visited, write_script
 
     task, trial = _locate(arguments.target, arguments.project_dir)
+    tested = _tested_step(task, trial) if arguments.tests else None
     ran_in = (trial.record.sandbox or "").removesuffix("-unconfined") if trial else None
     with own_run() as state:
         wanted = arguments.sandbox or (ran_in if ran_in in BUILT_IN else None)
@@ -42,18 +43,29 @@ def run(arguments: argparse.Namespace) -> int:
             raise ConfigError(f"the sandbox {sandboxes.name} has no `attach` method; choose another with --sandbox")
         if problems:
             raise ConfigError(*(problem.replace("--nasde-", "--") for problem in problems))
-        variables = task.variables("verifier").values if arguments.tests else {}
+        variables = tested.variables("verifier").values if tested else {}
         with visited(task, trial, sandboxes, state, _say) as sandbox:
-            if arguments.tests:
-                upload_tests(sandbox, task, watch=False)
-                _say("the hidden tests are in $NASDE_TESTS")
+            if tested:
+                upload_tests(sandbox, tested, watch=False)
+                _say(f"the hidden tests{f' of the step {tested.step.name}' if tested.step else ''} are in $NASDE_TESTS")
+                if tested.verifier_task:
+                    _say("warning: a trial runs them in a sandbox of their own, which gets only the task's artifacts")
             code = sandboxes.attach(
                 sandbox,
                 write_script(sandbox, arguments.command, variables),
-                user=task.config.verifier.user if arguments.tests else task.config.agent.user,
+                user=tested.config.verifier.user if tested else task.config.agent.user,
                 terminal=sys.stdin.isatty() and sys.stdout.isatty(),
             )
     return code if code >= 0 else 128 - code
+
+
+def _tested_step(task: "Task", trial: "Trial | None") -> "Task":
+    """The last step that the trial reached, or else the first."""
+    reached = {step.name for step in trial.record.steps} if trial else set()
+    step = next((own for own in reversed(task.steps) if own.step and own.step.name in reached), task.steps[0])
+    if step.tests_are_in_image and not step.tests:
+        raise ConfigError(f"--tests: the tests of {task.name} are only in its verifier's image; leave the option out")
+    return step
 
 
 def _say(news: str) -> None:

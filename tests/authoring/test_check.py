@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from pytest_nasde.authoring.validation import leaked_lines
 from tests.rig.bench import REPOSITORY, Bench, commit, git, merged, passes_if, write
 from tests.rig.parts import BARE_IMAGE, IMAGE, require_sandbox
+from tests.trial.test_harbor_format import steps
 
 EXAMPLE = REPOSITORY / "example_benchmark"
 ORIGINAL = EXAMPLE / "tasks/fix-reused-numbers"
@@ -253,3 +254,13 @@ def test_a_leak_is_found_however_it_is_spaced_unless_the_line_was_there_before(s
     instruction = "".join(word + space for word, space in zip(line.split(), [*spaces, ""], strict=True))
     assert leaked_lines(instruction, f"+{line}\n") == [line]
     assert leaked_lines(instruction, f"-{line}\n+    {line}\n") == []
+
+
+def test_the_tests_and_solutions_of_steps_are_answers_too(bench):
+    test, solve = passes_if("[ -e done ]"), "touch done  # as long as a real solution is\n"
+    for name, leak in {"clean": "nothing", "tests": test, "solution": solve}.items():
+        bench.write({f"apps/{name}/notes": leak})
+        steps(bench, name, ({"name": "one"}, solve, test), nasde={"source": {"path": f"../../apps/{name}"}})
+        bench.write({f"tasks/{name}/steps/one/instruction.md": "Do it.\n"})
+    expected = {"tests": "steps/one/tests/test.sh is at notes", "solution": "steps/one/solution/solve.sh is at notes"}
+    assert_faults(bench.nasde("check", "--repeats", 1), expected)

@@ -6,7 +6,7 @@ from pytest_nasde.benchmark.variant import Overrides
 from pytest_nasde.errors import Findings
 from pytest_nasde.sandboxes.choice import own_run
 from pytest_nasde.sandboxes.local import host_platform
-from tests.rig.parts import require_agent
+from tests.rig.parts import BARE_IMAGE, require_agent
 
 STAMP = "date +%s > {}"
 
@@ -59,3 +59,13 @@ def test_a_cli_reviewer_is_needed_only_where_there_are_reviews(bench):
         assert "codex" in [tool.name for tool in need.request.tools(host_platform())]
     result = bench.nasde("prepare")
     assert (result.code, "ready: the reviewer codex" in result.output) == (0, True), result
+
+
+def test_a_separate_verifiers_image_is_built_too(docker_bench):
+    for name, command in {"good": "true", "broken": "echo no such tool; exit 7"}.items():
+        files = {"tests/Dockerfile": f"FROM {BARE_IMAGE}\nRUN {command}\n"}
+        tables = {"environment": {"docker_image": BARE_IMAGE}, "verifier": {"environment_mode": "separate"}}
+        docker_bench.task(name, files=files, nasde=None, **tables)
+    result = docker_bench.nasde("prepare")
+    assert result.code == 1 and "ready: the verifier of good" in result.output, result
+    assert "failed: the verifier of broken" in result.output and "no such tool" in result.output

@@ -3,6 +3,7 @@ import secrets
 import pytest
 
 from tests.rig.bench import passes_if
+from tests.trial.test_harbor_format import gives, steps
 
 SECRET = "dummy-secret-of-the-agent"
 
@@ -67,3 +68,15 @@ def test_what_cannot_be_opened_or_kept_is_refused_by_name(bench):
         (bench.run("nop", "--nasde-sandbox=plain:Plain", "--nasde-keep-failed"), "plain has no `keep`"),
     ):
         assert result.code == 4 and said in result.output, result
+
+
+def test_the_tests_are_those_of_the_step_reached_and_a_separate_verifier_is_named(bench):
+    steps(bench, "chain", *(({"name": name}, "touch done", f"{gives(1)} # test of {name}") for name in ("one", "two")))
+    look = ("--tests", "-c", 'cat "$NASDE_TESTS/test.sh"')
+    assert "test of one" in bench.nasde("shell", "chain", *look).output
+    assert "test of two" in bench.nasde("shell", bench.run("oracle").trial.folder, *look).output
+    bench.task("apart", verifier={"environment_mode": "separate"})
+    assert "a trial runs them in a sandbox of their own" in bench.nasde("shell", "apart", *look).output
+    bench.task("baked", verifier={"environment": {"docker_image": "tests:1"}}, files={"tests/test.sh": None})
+    refused = bench.nasde("shell", "baked", *look)
+    assert refused.code == 4 and "only in its verifier's image" in refused.output, refused

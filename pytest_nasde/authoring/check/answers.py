@@ -1,5 +1,6 @@
 """The files that an agent must not find, and whether a sighting of one is a leak."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ TESTS, SOLUTION, SOLVED, RUBRIC, JOBS = "tests", "solution", "solved files", "ru
 
 # Shorter files, such as an empty __init__.py, are equal by chance.
 _MIN_CHARACTERS = 24
-_SCRIPTS = ("tests/test.sh", "solution/solve.sh")
+_SCRIPT = re.compile(r"(steps/[^/]+/)?(tests/test|solution/solve)\.sh")
 _SHOWN = 5
 
 
@@ -34,12 +35,16 @@ class Answer:
     blob: str
     size: int
 
+    @property
+    def is_script(self) -> bool:
+        return bool(_SCRIPT.fullmatch(self.name))
+
 
 def answers_of(subject: Subject) -> list[Answer]:
     task = subject.task
     files = {
-        TESTS: _with_raw_bytes(task, "tests", task.tests),
-        SOLUTION: _with_raw_bytes(task, "solution", task.solution),
+        TESTS: _with_raw_bytes(task, "tests"),
+        SOLUTION: _with_raw_bytes(task, "solution"),
         SOLVED: _solved_files(subject.solved) if subject.solved else [],
         RUBRIC: _rubric_files(task),
         JOBS: _stored_files(task),
@@ -87,27 +92,28 @@ def _shared(subject: Subject, answers: Sequence[Answer], seen: Sightings) -> set
     def starts_at(answer: Answer) -> set[str]:
         return {path for path in seen.files.get(answer.blob, []) if not path.startswith("/")}
 
-    tests = [answer for answer in answers if answer.kind == TESTS and answer.name not in _SCRIPTS]
+    tests = [answer for answer in answers if answer.kind == TESTS and not answer.is_script]
     hides_something = not all(map(starts_at, tests))
     changed = set(subject.solved.changed_files) if subject.solved else set()
     made = {answer.blob for answer in answers if answer.kind == SOLVED}
 
     def is_shared(answer: Answer) -> bool:
-        if answer.kind == TESTS and answer.name not in _SCRIPTS:
+        if answer.kind == TESTS and not answer.is_script:
             return hides_something or subject.task.config.nasde.nop_passes
         if answer.kind == SOLVED:
             # The solution moves the file.
             return bool(starts_at(answer) & changed)
-        is_file = answer.kind == SOLUTION and answer.name not in _SCRIPTS and not answer.name.endswith(PATCH_SUFFIXES)
+        is_file = answer.kind == SOLUTION and not answer.is_script and not answer.name.endswith(PATCH_SUFFIXES)
         return is_file and answer.blob not in made
 
     return {answer.blob for answer in answers if starts_at(answer) and is_shared(answer)}
 
 
-def _with_raw_bytes(task: Task, folder: str, files: Sequence[File]) -> Iterator[File]:
+def _with_raw_bytes(task: Task, part: str) -> Iterator[File]:
     """A script's line ends are changed on its way into a trial, but not on its way into an image."""
-    for file in (file.under(folder) for file in files if not file.is_link):
-        yield File(file.path, (task.folder / file.path).read_bytes())
+    for folder in dict.fromkeys(f"{own.own_part}{part}" for own in (task, *task.steps)):
+        for file in (file.under(folder) for file in task.files_in(folder) if not file.is_link):
+            yield File(file.path, (task.folder / file.path).read_bytes())
 
 
 def _rubric_files(task: Task) -> Iterator[File]:

@@ -75,10 +75,11 @@ def check_instruction(subject: Subject) -> None:
         return
     quoted = "".join(f"\n{one_line(line)}" for line in leaked[:_LINES_SHOWN])
     text = f"gives away {counted(len(leaked), 'line')} of the solution; describe the behaviour instead"
+    where = "steps/*/instruction.md" if task.config.steps else "instruction.md"
     if subject.solved or task.has_source or not (task.dockerfile or task.config.environment.docker_image):
-        subject.fault("instruction.md", text + quoted)
+        subject.fault(where, text + quoted)
     else:
-        subject.warn("instruction.md", f"{text}, unless the image starts with them{quoted}")
+        subject.warn(where, f"{text}, unless the image starts with them{quoted}")
 
 
 def _as_patch(file: File) -> str:
