@@ -5,6 +5,7 @@ import os
 import pty
 import subprocess
 import sys
+import time
 import tomllib
 
 import pytest
@@ -182,3 +183,17 @@ def test_commits_share_the_layer_that_holds_their_dependencies(docker_bench, rep
 def test_bad_input_is_named(bench, repository, arguments, message):
     result = bench.nasde("mine", *arguments)
     assert result.code == 4 and message in result.output, result
+
+
+def test_a_terminated_run_leaves_no_job_behind(bench, repository, tmp_path):
+    add_tax(repository)
+    (temp := tmp_path / "temp").mkdir()
+    bench.env |= {"NASDE_CACHE_DIR": str(tmp_path / "cache"), "TMPDIR": str(temp)}
+    arguments = ("mine", repository, "--into", bench.root, "--yes", "--test-command", "touch started; sleep 60")
+    with bench.start(*arguments, module="pytest_nasde") as process:
+        while process.poll() is None and not any("started" in names for _, _, names in os.walk(tmp_path)):
+            time.sleep(0.1)
+        process.terminate()
+        output = process.communicate(timeout=60)[0]
+    assert process.returncode == 2, output
+    assert [*tmp_path.rglob("mining"), *bench.root.glob(".mining-*")] == []

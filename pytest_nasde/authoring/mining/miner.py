@@ -7,6 +7,7 @@ import tomllib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from pytest_nasde.authoring.mining.candidates import Candidate, Dropped
@@ -23,7 +24,7 @@ from pytest_nasde.benchmark.task import Task
 from pytest_nasde.benchmark.task_loading import load_task
 from pytest_nasde.errors import ConfigError, Findings, InfrastructureError
 from pytest_nasde.host.cache import digest, remove_tree
-from pytest_nasde.host.run_state import RunState
+from pytest_nasde.host.run_state import RunState, scratch_folder
 from pytest_nasde.host.threads import in_parallel
 from pytest_nasde.results.records import TrialRecord
 from pytest_nasde.results.store import Job
@@ -63,10 +64,8 @@ class Miner:
         home.parent.mkdir(parents=True, exist_ok=True)
         # As deep as tasks/, so that the path to the source, and with it every byte that was run, stays the same.
         aside = Path(tempfile.mkdtemp(prefix=".mining-", dir=home.parent))
-        job = Job(Path(tempfile.mkdtemp(prefix=f"nasde-{self.run.id}-"), "mining"))
-        job.create()
 
-        def attempt(candidate: Candidate) -> Mined:
+        def attempt(job: Job, candidate: Candidate) -> Mined:
             try:
                 mined = Mined(candidate, self._mine(candidate, aside / candidate.name, home / candidate.name, job))
             except (Dropped, InfrastructureError) as error:
@@ -75,7 +74,11 @@ class Miner:
             return mined
 
         try:
-            return in_parallel(attempt, candidates, workers)
+            # After a signal a worker may still write there, and the next run removes a scratch folder that came back.
+            with scratch_folder() as scratch:
+                job = Job(scratch / "mining")
+                job.create()
+                return in_parallel(partial(attempt, job), candidates, workers)
         finally:
             remove_tree(aside)
 
