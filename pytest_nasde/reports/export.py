@@ -12,7 +12,7 @@ from pytest_nasde.benchmark.documents import shown
 from pytest_nasde.errors import ConfigError
 from pytest_nasde.host.cache import machine_lock, write_atomically
 from pytest_nasde.host.text import printable, some
-from pytest_nasde.results.store import PATCH, RESULT, REVIEWS, TRAJECTORY, Trial
+from pytest_nasde.results.store import PATCH, RESULT, REVIEWS, TEST_OUTPUT, TRAJECTORY, Trial
 
 CSV, JSON_LINES = "trials.csv", "trials.jsonl"
 MANIFEST = ".nasde-export.json"
@@ -20,7 +20,7 @@ MANIFEST = ".nasde-export.json"
 Row = dict[str, object]
 
 # The record comes last, as in a job.
-_ESSENCE = (PATCH, TRAJECTORY, "verifier/test-stdout.txt", f"{REVIEWS}/*.json", f"{REVIEWS}/current", RESULT)
+_ESSENCE = (PATCH, TRAJECTORY, TEST_OUTPUT, f"{REVIEWS}/*.json", f"{REVIEWS}/current", RESULT)
 _FORMULA_OR_NUMBER = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|\t|\d[\d\s.,:/eE%+-]*\Z")
 _LONGEST_CELL = 32_000
 

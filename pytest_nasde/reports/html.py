@@ -15,7 +15,7 @@ from pytest_nasde.host import text
 from pytest_nasde.reports import charts, comparison
 from pytest_nasde.reports.junit import explanation
 from pytest_nasde.reports.report import Report
-from pytest_nasde.results.store import PATCH, Trial
+from pytest_nasde.results.store import PATCH, TEST_OUTPUT, Trial
 from pytest_nasde.results.summary import grouped
 
 MAX_TRIALS_IN_FULL = 500
@@ -44,7 +44,7 @@ class Details:
 
     @property
     def test_output(self) -> str:
-        return self._read("verifier/test-stdout.txt")
+        return self._read(TEST_OUTPUT)
 
     @property
     def steps(self) -> Iterator[tuple[str, str]]:

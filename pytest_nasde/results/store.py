@@ -23,6 +23,7 @@ from pytest_nasde.results.scores import Assessment, assess
 RESULT = "result.json"
 PATCH = "changes.patch"
 TRAJECTORY = "agent/trajectory.json"
+TEST_OUTPUT = "verifier/test-stdout.txt"
 REVIEWS = "reviews"
 
 Stored = TypeVar("Stored", TrialRecord, ReviewRecord)

@@ -15,6 +15,7 @@ from pytest_nasde.benchmark.task import Task
 from pytest_nasde.errors import Fault, InfrastructureError
 from pytest_nasde.host.text import some
 from pytest_nasde.results.records import TrialRecord
+from pytest_nasde.results.store import TEST_OUTPUT
 from pytest_nasde.sandboxes.base import Finished, Sandbox, SandboxRequest
 from pytest_nasde.trial.artifacts import Artifacts
 from pytest_nasde.trial.checks import precheck
@@ -29,7 +30,7 @@ from pytest_nasde.trial.preparing import seed, use_network
 from pytest_nasde.trial.redaction import Redactor
 from pytest_nasde.trial.reward import combined, deciding_reward, shortfall
 from pytest_nasde.trial.spec import TrialSpec
-from pytest_nasde.trial.verifier import TEST_OUTPUT, Verdict, copy_logs, upload_tests, verify
+from pytest_nasde.trial.verifier import Verdict, copy_logs, upload_tests, verify
 from pytest_nasde.trial.work import Work
 from pytest_nasde.trial.workspace import Workspace
 

@@ -9,6 +9,7 @@ from shlex import quote
 from pytest_nasde.benchmark.task import Task
 from pytest_nasde.errors import Fault, InfrastructureError
 from pytest_nasde.results.records import VerifierRecord
+from pytest_nasde.results.store import TEST_OUTPUT
 from pytest_nasde.sandboxes.base import ROOT, Sandbox, administer
 from pytest_nasde.sandboxes.scripts import script_command
 from pytest_nasde.trial.logs import Log, copy_out
@@ -16,7 +17,6 @@ from pytest_nasde.trial.redaction import Redactor
 from pytest_nasde.trial.reward import MAX_REWARD_BYTES, REWARD_FILES, deciding_reward, read_rewards
 from pytest_nasde.trial.workspace import protected_changes
 
-TEST_OUTPUT = "verifier/test-stdout.txt"
 WATCH_SEC = 1.1
 MAX_WATCH_SEC = 10
 
