@@ -19,7 +19,6 @@ from pytest_nasde.benchmark.files import read_file
 from pytest_nasde.benchmark.task import Task
 from pytest_nasde.benchmark.variant import Variant
 from pytest_nasde.errors import ConfigError
-from pytest_nasde.host.cache import cache_dir
 from pytest_nasde.sandboxes.base import Platform, Tool
 
 _CONVENTIONS = "CONVENTIONS.md"
@@ -97,8 +96,7 @@ class Aider(CliAgent):
         return Login({key: secret, **({base: url, alias: url} if url else {})}, frozenset({secret}))
 
     def check_download(self, variant: Variant, version: str) -> None:
-        cached = cache_dir("agents").glob(f"aider-{version}-*")
-        if not aider_install.installer() and all(path.name.endswith(".unfinished") for path in cached):
+        if not aider_install.installer() and not install.is_downloaded(f"aider-{version}-"):
             raise ConfigError(f"{variant.where}: {aider_install.NO_INSTALLER}")
 
     def download(self, version: str, platform: Platform) -> Sequence[Tool]:

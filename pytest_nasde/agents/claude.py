@@ -12,11 +12,12 @@ from typing import ClassVar
 
 from pytest_nasde.agents import install
 from pytest_nasde.agents.base import AgentRun, Session
-from pytest_nasde.agents.claude_login import GOOGLE_LOGIN_FILE, claude_login
+from pytest_nasde.agents.claude_login import claude_login
 from pytest_nasde.agents.claude_stream import ClaudeStream
 from pytest_nasde.agents.cli import CliAgent, Login
 from pytest_nasde.agents.endpoints import claude_urls
 from pytest_nasde.agents.events import Event, JsonLines, read_saved_events
+from pytest_nasde.agents.google_login import GOOGLE_LOGIN_FILE
 from pytest_nasde.benchmark.mcp import mcp_json
 from pytest_nasde.benchmark.variant import Variant
 from pytest_nasde.errors import Fault, InfrastructureError

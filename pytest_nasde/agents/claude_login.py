@@ -1,15 +1,10 @@
 """Which of the host's variables Claude Code gets: those of one way to log in, and no others."""
 
-import json
 from collections.abc import Mapping
-from pathlib import Path
 
 from pytest_nasde.agents.cli import Login
-from pytest_nasde.benchmark.documents import read_document
-from pytest_nasde.benchmark.files import File
+from pytest_nasde.agents.google_login import google_service_account
 from pytest_nasde.errors import ConfigError
-
-GOOGLE_LOGIN_FILE = "google-credentials.json"
 
 _KEYS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
 _SUBSCRIPTION = "CLAUDE_CODE_OAUTH_TOKEN"
@@ -64,18 +59,6 @@ def claude_login(host: Mapping[str, str], own: Mapping[str, str], where: str) ->
     secrets.update(env[name] for name in _SECRETS if name in env)
     secrets.update(line.partition(":")[2].strip() for line in env.get("ANTHROPIC_CUSTOM_HEADERS", "").splitlines())
     return Login(env, frozenset(secrets), files)
-
-
-def google_service_account(given: Mapping[str, str], where: str) -> tuple[File, set[str]]:
-    path = given.get("GOOGLE_APPLICATION_CREDENTIALS")
-    account = read_document(Path(path).expanduser()) if path else None
-    if not isinstance(account, dict) or not isinstance(account.get("private_key"), str):
-        raise ConfigError(
-            f"{where}: Vertex needs GOOGLE_APPLICATION_CREDENTIALS to name a service account's key file; "
-            "a personal login is a refresh token, which never enters a sandbox"
-        )
-    key_lines = {line for line in account["private_key"].splitlines() if not line.startswith("-----")}
-    return File(GOOGLE_LOGIN_FILE, json.dumps(account).encode()), key_lines
 
 
 def _is_on(given: Mapping[str, str], name: str) -> bool:

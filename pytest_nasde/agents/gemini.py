@@ -9,7 +9,6 @@ from typing import ClassVar
 
 from pytest_nasde.agents import install, node
 from pytest_nasde.agents.base import AgentRun, Plan, Session
-from pytest_nasde.agents.claude_login import GOOGLE_LOGIN_FILE
 from pytest_nasde.agents.cli import CliAgent, Login
 from pytest_nasde.agents.endpoints import gemini_urls
 from pytest_nasde.agents.events import JsonLines, read_saved_events
@@ -23,6 +22,7 @@ from pytest_nasde.agents.gemini_settings import (
     settings_for,
 )
 from pytest_nasde.agents.gemini_stream import GeminiStream
+from pytest_nasde.agents.google_login import GOOGLE_LOGIN_FILE
 from pytest_nasde.benchmark.task import Task
 from pytest_nasde.benchmark.variant import Variant
 from pytest_nasde.errors import ConfigError
@@ -111,6 +111,7 @@ class Gemini(CliAgent):
             command, stdin=prompt, env=env | variables, stdout=JsonLines(stream.handle)
         )
         read_saved_events(session.sandbox, f"{private}/.gemini/tmp", "*.jsonl", stream.chats.handle)
+        _remove_error_reports(session)
         return stream.finish(done)
 
 
@@ -121,6 +122,12 @@ def _link_staged_files(session: Session) -> None:
         links = (join(["ln", "-s", f"{session.home}/{path}", path]) for path in paths)
         script = " && ".join([f"cd {quote(session.private)}", "mkdir -p .gemini", *links])
         administer(session.sandbox, script, user=session.task.config.agent.user)
+
+
+def _remove_error_reports(session: Session) -> None:
+    """They hold the conversation. Moving TMPDIR instead would also move what the agent's commands put there."""
+    script = 'rm -f "${TMPDIR:-/tmp}"/gemini-client-error-*.json'
+    session.sandbox.exec(script, user=session.task.config.agent.user, cwd="/", env=session.plan.env)
 
 
 def _loaded_skills(session: Session, program: Sequence[str], env: Mapping[str, str]) -> dict[tuple[str, str], bool]:

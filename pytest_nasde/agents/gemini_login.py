@@ -5,8 +5,8 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from pytest_nasde.agents.claude_login import google_service_account
 from pytest_nasde.agents.cli import Login
+from pytest_nasde.agents.google_login import google_service_account
 from pytest_nasde.benchmark.documents import read_document, shown
 from pytest_nasde.benchmark.files import File
 from pytest_nasde.errors import ConfigError

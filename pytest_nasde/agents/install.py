@@ -25,9 +25,12 @@ def pinned_version(variant: Variant, default: str) -> str:
     return version
 
 
+def is_downloaded(key_start: str) -> bool:
+    return any(not path.name.endswith(".unfinished") for path in cache_dir("agents").glob(f"{key_start}*"))
+
+
 def require_npm(variant: Variant, key_start: str) -> None:
-    cached = any(not path.name.endswith(".unfinished") for path in cache_dir("agents").glob(f"{key_start}*"))
-    if not cached and not shutil.which("npm"):
+    if not is_downloaded(key_start) and not shutil.which("npm"):
         raise ConfigError(f"{variant.where}: npm is needed once, to download the agent; install it, or set agent_path")
 
 

@@ -252,3 +252,12 @@ def test_the_parser_survives_cuts_unknown_events_and_invalid_bytes(noise, cut, c
     lines = whole[:cut].count(b"\n")
     assert sum(call.tokens.input for call in run.trajectory.calls) == 100 * ((lines >= 3) + (lines >= 5))
     assert json.dumps(run.trajectory.to_atif(AgentRecord(name="gemini"), "Do it."))
+
+
+def test_the_report_of_a_failed_request_is_gone_before_the_tests(gemini, model):
+    gemini.variant(agent="gemini", model=MODEL)
+    gemini.task(test=passes_if('[ -e "$TMPDIR/own.json" ] && ! ls "$TMPDIR"/gemini-client-error-*'))
+    # The scripted model's errors all end the trial before its tests, so the agent leaves the report itself.
+    model.script(Shell('cd "$TMPDIR" && touch own.json gemini-client-error-Turn.run-1.json'), Say("Finished."))
+    result = gemini.run()
+    assert result.trial.passed, result
