@@ -1,7 +1,6 @@
 """A task's compose file, as `docker compose config` reads it, and the parts of it that we refuse."""
 
 import json
-import os
 import re
 import subprocess
 from collections.abc import Iterator
@@ -13,11 +12,11 @@ from pytest_nasde.benchmark.documents import read_text, shown
 from pytest_nasde.benchmark.task import Task
 from pytest_nasde.errors import ConfigError
 from pytest_nasde.host.programs import last_lines
+from pytest_nasde.sandboxes.compose_variables import HOST_LOGS, compose_variables
+from pytest_nasde.sandboxes.compose_variables import MAIN_IMAGE as MAIN_IMAGE
 from pytest_nasde.sandboxes.policies import is_restricted
 
 MAIN = "main"
-MAIN_IMAGE = "pytest-nasde-main"
-"""Stands for the task's image until that is built."""
 
 Service = dict[str, Any]
 
@@ -28,8 +27,6 @@ HOST_SETTINGS = {
     "sysctls": "Sysctls",
 }
 
-_HOST_LOGS = "/nasde-host-logs"
-_LOGS = {"VERIFIER_LOGS": "verifier", "AGENT_LOGS": "agent", "ARTIFACTS": "artifacts"}
 _MAIN_KEYS = {
     *HOST_SETTINGS,
     *("build", "command", "container_name", "cpus", "depends_on", "deploy", "entrypoint", "environment", "expose"),
@@ -80,7 +77,7 @@ def read_compose(task: Task) -> Compose:
     document = _parsed(task, folder / path.name)
     compose = Compose(document["services"], document.get("networks") or {})
     main = compose.main
-    main["volumes"] = [mount for mount in main.get("volumes", ()) if not mount.get("source", "").startswith(_HOST_LOGS)]
+    main["volumes"] = [mount for mount in main.get("volumes", ()) if not mount.get("source", "").startswith(HOST_LOGS)]
     if main.get("build") == {"context": str(folder), "dockerfile": "Dockerfile"}:
         del main["build"]
         main["image"] = MAIN_IMAGE
@@ -95,24 +92,11 @@ def read_compose(task: Task) -> Compose:
 
 
 def _parsed(task: Task, path: Path, *options: str) -> dict[str, Any]:
-    environment = task.config.environment
-    variables = {
-        # Other variables of the host come in through `environment.env` only, where their values are known as secrets.
-        **{name: value for name, value in os.environ.items() if name in {"PATH", "HOME", "DOCKER_CONFIG"}},
-        **task.variables("environment").values,
-        **{f"HOST_{name}_PATH": f"{_HOST_LOGS}/{folder}" for name, folder in _LOGS.items()},
-        **{f"ENV_{name}_PATH": f"/logs/{folder}" for name, folder in _LOGS.items()},
-        "CONTEXT_DIR": str(path.parent),
-        "MAIN_IMAGE_NAME": MAIN_IMAGE,
-        "PREBUILT_IMAGE_NAME": MAIN_IMAGE,
-        "CPUS": f"{environment.cpus or 0:g}",
-        "MEMORY": f"{environment.memory_limit_mb or 0}M",
-    }
     files = [f"--project-directory={path.parent}", "--project-name=task", "--file=-", f"--file={path}"]
     done = subprocess.run(
         ["docker", "compose", *files, "config", "--format=json", *options],
         input=json.dumps({"services": {MAIN: {"image": MAIN_IMAGE}}}).encode(),
-        env=variables,
+        env=compose_variables(task).values,
         capture_output=True,
     )
     if done.returncode and subprocess.run(["docker", "compose", "version"], capture_output=True).returncode:
@@ -120,7 +104,7 @@ def _parsed(task: Task, path: Path, *options: str) -> dict[str, Any]:
     if done.returncode:
         raise ConfigError(f"{shown(path)}: {last_lines(done.stderr, 5)}")
     if unset := sorted(set(re.findall(r'(\w+)\\?" variable is not set', done.stderr.decode(errors="replace")))):
-        fix = "give it a default, or pass it in through environment.env in task.toml"
+        fix = "export it, or give it a default; if main names it, pass it in through environment.env in task.toml"
         raise ConfigError(*(f"{shown(path)}: ${{{name}}} is not set; {fix}" for name in unset))
     return dict(json.loads(done.stdout.replace(b"$$", b"$")))
 

@@ -20,6 +20,7 @@ from pytest_nasde.host.cache import digest
 from pytest_nasde.results.pricing import total_cost
 from pytest_nasde.results.records import Ablation, AgentRecord, Failure, Fingerprints, ModelCall, Tokens, TrialRecord
 from pytest_nasde.results.store import RESULT, Trial
+from pytest_nasde.sandboxes.compose_variables import compose_variables
 from pytest_nasde.trial.attempt import Try
 from pytest_nasde.trial.checks import llm
 from pytest_nasde.trial.checks.results import Observation, apply_results, result_of
@@ -158,7 +159,7 @@ class _Pipeline:
         from_task = (
             part.variables(table).from_host for part in spec.task.parts for table in ("environment", "verifier")
         )
-        secrets = plan.secrets.union(*from_task)
+        secrets = plan.secrets.union(*from_task, *(compose_variables(part).from_host for part in spec.task.parts))
         self.redactor = Redactor(secrets)
         if spec.reviewing and (spec.reviewing.repetitions or self.questions):
             self.redactor = Redactor(secrets | spec.reviewing.setup.secrets)
