@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,8 @@ KEPT_VARIABLES = ("PATH", "LANG", "TMPDIR", "DOCKER_HOST", "DOCKER_CONTEXT", "DO
 @pytest.fixture(autouse=True, scope="session")
 def clean_environment(tmp_path_factory):
     """No key, login or setting of whoever runs the tests can reach a trial."""
+    # A run started in the background ignores Ctrl-C, and so would every pytest that a test interrupts.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     docker_config = os.environ.get("DOCKER_CONFIG") or str(Path.home() / ".docker")
     with pytest.MonkeyPatch.context() as patch:
         for name in set(os.environ) - {*KEPT_VARIABLES, "PYTEST_CURRENT_TEST"}:

@@ -56,6 +56,7 @@ _OPTIONS = (
 
 class Aider(CliAgent):
     name = "aider"
+    hides_tool_calls = True
     default_version = "0.86.2"
     reads = ("AGENTS.md", "CLAUDE.md", _CONVENTIONS)
     settings: ClassVar[Mapping[str, str]] = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "HF_HUB_OFFLINE": "1"}

@@ -40,6 +40,7 @@ class Plan:
     tools: Callable[[Platform], Sequence[Tool]] | None = None
     equipment: Equipment = field(default_factory=Equipment)
     context_tokens: int = 0
+    hides_tool_calls: bool = False
     max_attempts: int | None = None
     model_urls: Sequence[str] = ()
     """What the agent must reach however the task restricts the network."""

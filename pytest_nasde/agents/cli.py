@@ -38,6 +38,7 @@ class CliAgent(BaseAgent, ABC):
     """The CLI's folder in the user's home, if `run` points it at `Session.private`/`name` instead."""
     transports: ClassVar[Sequence[str]] = ("stdio", "http", "sse")
     has_turn_limit: ClassVar[bool] = True
+    hides_tool_calls: ClassVar[bool] = False
 
     @abstractmethod
     def login(self, variant: Variant, host: Mapping[str, str], own: Mapping[str, str]) -> Login:
@@ -80,6 +81,7 @@ class CliAgent(BaseAgent, ABC):
             plan,
             version=version,
             needs_model=True,
+            hides_tool_calls=self.hides_tool_calls,
             env={**self.settings, **plan.env, **login.env},
             secrets=plan.secrets | login.secrets,
             outside=[file for file in plan.outside if file not in moved],

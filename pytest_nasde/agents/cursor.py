@@ -21,6 +21,7 @@ _NOT_FOUND = 127
 
 class Cursor(CliAgent):
     name = "cursor"
+    hides_tool_calls = True
     default_version = "image"
     efforts = ()
     reads = ("AGENTS.md", "CLAUDE.md")

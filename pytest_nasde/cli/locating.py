@@ -27,7 +27,11 @@ def job_folder(name: str, project_dir: Path | None) -> Path:
         folder = Path(name).resolve()
     else:
         home = folders.jobs_folder(benchmark_root(project_dir))
-        stored = sorted({path.parents[1] for path in home.glob("*/*/result.json")}) if name == "latest" else []
+        stored = (
+            sorted({p.parent for p in home.glob("*/.nasde-job") if any(p.parent.glob("*/result.json"))})
+            if name == "latest"
+            else []
+        )
         folder = max(stored, key=lambda job: (job.name[:20], job.stat().st_mtime_ns), default=home / name)
     if not any(folder.glob("*/result.json")):
         raise ConfigError(f"{name}: is not a job with stored trials; give a folder under jobs/")

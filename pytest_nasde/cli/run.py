@@ -37,7 +37,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--without-eval", action="store_true", help="Skip the model's reviews.")
     add("--eval-repetitions", type=count, metavar="N", help="Reviews per trial.")
     add("--with-opik", dest="opik", action="store_true", help="Upload the trials to Opik when the run ends.")
-    add("--sandbox", "--harbor-env", type=name, metavar="NAME", help="auto, docker, local or module:Class.")
+    add("--sandbox", "--harbor-env", type=name, metavar="NAME", help="As --nasde-sandbox.")
     for flag in _REFUSED:
         add(flag, dest=flag, nargs="?", const="", help=argparse.SUPPRESS)
     add("pytest_arguments", nargs="*", metavar="-- PYTEST_ARGS", help="Such as -x, --junitxml or --nasde-baseline.")

@@ -25,7 +25,7 @@ def add_selection_options(parser: argparse.ArgumentParser) -> None:
     add_project_option(parser)
     add_names_option(parser, "--tasks", "Only these tasks. Default: all.")
     add_names_option(parser, "--variant", "Only these variants. Default: all.")
-    add("--sandbox", type=name, metavar="NAME", help="auto, docker, local or module:Class. Default: nasde.toml's.")
+    add("--sandbox", type=name, metavar="NAME", help="As --nasde-sandbox. Default: nasde.toml's.")
     workers = min(max(os.cpu_count() or 1, 2), 8)
     add("--workers", type=count, default=workers, metavar="N", help="Sandboxes at once. Default: %(default)s.")
 

@@ -51,7 +51,7 @@ def assess(record: TrialRecord, reviews: Sequence[ReviewRecord], fingerprint: st
     good = [review for review in own if not review.error]
     failed = {review.number: review for review in own if review.number not in {review.number for review in good}}
     maxima = own[-1].maxima if own else record.maxima
-    by_checks = _from_checks(record, maxima)
+    by_checks = {} if record.outcome == "error" else _from_checks(record, maxima)
     dimensions = {}
     for name, maximum in maxima.items():
         if given := [review.scores[name] for review in good if name in review.scores]:

@@ -168,6 +168,8 @@ def _read(path: str, model: type[Stored], figures_only: bool) -> Stored:
     try:
         with open(path, "rb", buffering=0) as file:  # noqa: PTH123 - pathlib takes longer than the read
             data = from_json(file.read())
+        if "format_version" not in data:
+            raise ValueError("it has no format_version; jobs of nasde-toolkit and Harbor are not read")
         if data["format_version"] > FORMAT_VERSION:
             raise ConfigError(f"{path}: was written by a later pytest-nasde; upgrade to read it")
         return model.model_validate(_figures(data) if figures_only else data)

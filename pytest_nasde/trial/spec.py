@@ -64,6 +64,10 @@ def agent_name(variant: Variant, agent: Agent) -> str:
 def check_pairing(task: Task, variant: Variant, plan: Plan) -> list[str]:
     if task.config.steps and variant.config.agent == "replay":
         return [f"{task.where}: steps: cannot be replayed, as one patch holds them all"]
+    if plan.hides_tool_calls and any(c.is_required and c.type in {"tool_used", "tool_order"} for c in task.checks):
+        return [
+            f"{variant.where}: {task.name} checks tool calls, which this agent does not show; leave it out with `tasks`"
+        ]
     if all((step.config.agent.network_mode or step.config.environment.network) == "public" for step in task.steps):
         return []
     restricted = f"{task.name} restricts the agent's network"

@@ -87,7 +87,7 @@ def test_the_scratch_folder_of_a_killed_process_goes_and_a_live_one_stays(tmp_pa
     script = "import os, pytest_nasde.host.run_state as state\nwith state.scratch_folder(): os.kill(os.getpid(), 9)"
     subprocess.run([sys.executable, "-c", script], check=False)
     with scratch_folder() as live:
-        assert len(list(live.parent.iterdir())) == 2
+        assert len(list(live.parents[1].iterdir())) == 2
         RunState.begin().end()
-        assert list(live.parent.iterdir()) == [live]
+        assert list(live.parents[1].iterdir()) == [live.parent]
     assert not live.exists()

@@ -169,6 +169,7 @@ def test_an_interrupted_run_leaves_nothing(composed, tmp_path, ending):
         assert len(labelled(f"{TRIAL_LABEL}={found[0]['Labels'][TRIAL_LABEL]}")) == 4
         process.send_signal(ending)
         process.communicate(timeout=100)
+    assert process.returncode == (2 if ending == signal.SIGINT else -ending)
     if ending == signal.SIGKILL:
         composed.task("quick")
         assert composed.run("oracle", "-kquick").code == 0

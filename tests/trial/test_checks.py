@@ -242,3 +242,19 @@ def test_labels_count_in_the_task_fingerprint(bench):
         files = {"labels.toml": {"findings": [{"name": "fault", "pattern": name}]}}
         checked(bench, name, check("findings", labels="labels.toml"), files=files)
     assert len({trial.record.fingerprints.task for trial in bench.run("nop").trials}) == 2
+
+
+def test_a_required_tool_check_is_refused_before_a_cli_that_hides_its_calls_is_paid(bench):
+    bench.task(nasde={"check": [check("tool_used", tool="Bash")]})
+    bench.write({"cursor-agent": "#!/bin/sh\n"})
+    bench.variant(agent="cursor", model="any", agent_path="../../cursor-agent", env={"CURSOR_API_KEY": "dummy-key"})
+    result = bench.run()
+    assert (result.code, result.trials) == (4, [])
+    assert "checks tool calls, which this agent does not show" in result.output
+
+
+def test_a_trial_without_a_verdict_has_no_score(bench):
+    bench.write(STYLE)
+    bench.task(test="true", nasde={"check": [check("file_exists", path="done", dimension="style", points=4)]})
+    trial = bench.run("oracle").trial
+    assert (trial.outcome, trial.record.checks[0].passed, trial.scores, trial.score) == ("error", True, {}, None)
