@@ -3,6 +3,7 @@
 import importlib
 import pkgutil
 import re
+from collections import Counter
 from functools import cache
 from unittest.mock import Mock
 from urllib.parse import unquote, urlsplit
@@ -39,6 +40,14 @@ def words_in_code(*pages):
     """Prose does not count: many keys are ordinary words."""
     tokens = (token for page in pages for token in (*blocks(page), *inlines(page)))
     return words(" ".join(token.content for token in tokens if token.type in {"code_inline", "fence"}))
+
+
+def anchors(page):
+    """As GitHub makes them."""
+    tokens = blocks(page)
+    titles = (tokens[index + 1].content for index, token in enumerate(tokens) if token.type == "heading_open")
+    slugs = Counter(re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles)
+    return {f"{slug}-{repeat}" if repeat else slug for slug, count in slugs.items() for repeat in range(count)}
 
 
 def links(page):
@@ -86,6 +95,16 @@ def test_every_key_of_a_benchmarks_files_is_documented():
 def test_every_stored_field_mark_and_kind_of_error_is_documented():
     stored = {*TrialRecord.model_fields, *ReviewRecord.model_fields, *MARKS, *Fault}
     assert stored - words_in_code(DOCS / "results.md") == set()
+
+
+def test_relative_links_and_anchors_lead_somewhere():
+    broken = [
+        f"{page.name} -> {target.name}#{anchor}"
+        for page in (README, REPOSITORY / "CHANGELOG.md", REPOSITORY / "example_benchmark/README.md", *PAGES)
+        for target, anchor in links(page)
+        if not target.exists() or (anchor and anchor not in anchors(target))
+    ]
+    assert broken == []
 
 
 def test_the_readme_links_every_page():
