@@ -90,8 +90,7 @@ def _plan(
 ) -> "list[tuple[Reviewing, Trial]]":
     from pytest_nasde.agents.registry import traits_named
     from pytest_nasde.reviewers.registry import choose_reviewer
-    from pytest_nasde.trial.judging.checks.llm import scored_questions
-    from pytest_nasde.trial.review import Reviewing, repetitions_for
+    from pytest_nasde.trial.review import Reviewing, has_work_for_a_reviewer, repetitions_for
 
     reviewer, work = choose_reviewer(project), []
     for trial in (trial for trial in trials if trial.record.task in tasks and trial.outcome != "error"):
@@ -100,6 +99,6 @@ def _plan(
         asked = wanted or (project.config.evaluation.eval_repetitions if trial.reviews else None)
         repetitions = repetitions_for(task, agent, asked)
         is_asked = bool(asked or trial.record.check_calls or not traits_named(agent).is_control)
-        if repetitions or (is_asked and scored_questions(task)):
+        if has_work_for_a_reviewer(task, repetitions, is_asked):
             work.append((Reviewing(task, reviewer, repetitions, state, is_asked), trial))
     return work

@@ -28,6 +28,10 @@ class Observation(Record):
     checked: list[str] = Field(default_factory=list)
     asked_by: dict[str, str] = Field(default_factory=dict)
     """For each dimension that `llm` checks scored, a fingerprint of who answered them."""
+    decided_by: str | None = None
+    """The same for its required `llm` checks."""
+    host_files: str | None = None
+    host_files_changed: bool = False
     total: float | None = None
     lacks_reviews: bool = False
     tests_unconfirmed: bool = False
@@ -52,6 +56,11 @@ class Observation(Record):
             scores=trial.scores,
             checked=sorted(assessment.checked),
             asked_by={c.dimension: c.reviewer for c in record.checks if c.dimension and c.reviewer},
+            decided_by=next(
+                (c.reviewer for c in record.checks if c.required and c.fraction is not None and c.reviewer), None
+            ),
+            host_files=(record.fingerprints.circumstances or {}).get("host files"),
+            host_files_changed="host_files_changed" in record.marks,
             total=trial.score,
             lacks_reviews=trial.lacks_scores,
             tests_unconfirmed="tests_unconfirmed" in record.marks,

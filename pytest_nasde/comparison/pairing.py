@@ -70,7 +70,8 @@ def pair_up(baseline: Sequence[Observation], candidate: Sequence[Observation]) -
     names = dict.fromkeys(name for own in (*candidate, *baseline) for name in own.maxima)
     scores = [Metric(TOTAL, "total"), *(Metric(name, "dimension") for name in names)]
     pairing = Pairing(metrics=[Metric(PASS_RATE, "pass"), *scores, Metric(COST, "cost"), Metric(TIME, "time")])
-    changed, rebased, mixed = [], [], []
+    changed, rebased, mixed, other_reviewer = [], [], [], []
+    unsteady = _on_changed_host_files(baseline, candidate)
     for name in sorted(before.keys() & after.keys()):
         arms = before[name], after[name]
         if _differ([*arms[0], *arms[1]], lambda own: own.task_fingerprint):
@@ -79,7 +80,9 @@ def pair_up(baseline: Sequence[Observation], candidate: Sequence[Observation]) -
             rebased.append(name)
         elif any(_differ(arm, lambda own: own.configuration_fingerprint) for arm in arms):
             mixed.append(name)
-        else:
+        elif _differ([*arms[0], *arms[1]], lambda own: None if own.outcome == "error" else own.decided_by):
+            other_reviewer.append(name)
+        elif name not in unsteady:
             pairing.tasks.append(TaskPair(name, *arms, frozenset(m for m in scores if _is_unlike(m, *arms))))
 
     if new := sorted(after.keys() - before.keys()):
@@ -99,6 +102,12 @@ def pair_up(baseline: Sequence[Observation], candidate: Sequence[Observation]) -
         )
     if mixed:
         pairing.losses.append(f"one variant's trials have different configurations in {some(mixed)}")
+    if unsteady:
+        pairing.losses.append(f"files under local.read_only changed during the run of {some(sorted(unsteady))}")
+    if other_reviewer:
+        pairing.losses.append(
+            f"required llm checks had another reviewer in {some(other_reviewer)}; run `nasde eval` on both jobs"
+        )
     if unlike := [pair for pair in pairing.tasks if pair.unlike]:
         lost = some([metric.name for metric in scores if any(metric in pair.unlike for pair in unlike)])
         tasks = some([pair.name for pair in unlike])
@@ -109,6 +118,17 @@ def pair_up(baseline: Sequence[Observation], candidate: Sequence[Observation]) -
 def _differ(trials: Sequence[Observation], fingerprint: Callable[[Observation], str | None]) -> bool:
     """A trial that ended in an error before it had a fingerprint differs from none."""
     return len({fingerprint(own) for own in trials} - {None}) > 1
+
+
+def _on_changed_host_files(*arms: Sequence[Observation]) -> set[str]:
+    """The tasks with a marked trial, if its variant or its job also has trials that saw other files.
+
+    Without the mark, other files may only mean another machine.
+    """
+    judged = [[own for own in arm if own.outcome != "error"] for arm in arms]
+    jobs = grouped((own for arm in judged for own in arm if own.job), lambda own: own.job).values()
+    mixed = (group for group in (*judged, *jobs) if _differ(group, lambda own: own.host_files))
+    return {own.task for group in mixed for own in group if own.host_files_changed}
 
 
 def _moved_images(trials: Sequence[Observation]) -> list[str]:

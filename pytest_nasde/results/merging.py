@@ -20,11 +20,7 @@ class Merged:
     not_needed: list[PlannedTrial]
     plans: dict[Job, JobPlan]
     """Oldest first."""
-
-    @property
-    def variants(self) -> list[str]:
-        planned = (name for plan in self.plans.values() for name in plan.variants)
-        return list(dict.fromkeys([*planned, *(trial.record.variant for trial in self.trials)]))
+    variants: list[str]
 
 
 def merge(jobs: Iterable[Job]) -> Merged:
@@ -58,9 +54,10 @@ def merge(jobs: Iterable[Job]) -> Merged:
         for pair, own in grouped(reversed(unfilled), lambda trial: (trial.variant, trial.task)).items()
         for trial in own[: max(0, wanted[pair] - len(distinct.get(pair, [])))]
     ]
-    order = {name: at for at, name in enumerate(dict.fromkeys(v for plan in plans.values() for v in plan.variants))}
-    trials.sort(key=lambda trial: order.get(trial.record.variant, len(order)))
-    return Merged(trials, missing[::-1], declined, plans)
+    planned = (name for plan in plans.values() for name in plan.variants)
+    variants = list(dict.fromkeys([*planned, *(trial.record.variant for trial in trials)]))
+    trials.sort(key=lambda trial: variants.index(trial.record.variant))
+    return Merged(trials, missing[::-1], declined, plans, variants)
 
 
 def _implied_plan(trials: Sequence[Trial]) -> JobPlan:

@@ -29,7 +29,7 @@ MARKS = {
     "stopped_early": "later steps did not run",
     "collect_failed": "a collect command failed",
     "precheck_failed": "precheck.sh failed",
-    "check_could_not_run": "a scored check could not run",
+    "check_could_not_run": "a check could not run",
     "host_files_changed": "files under local.read_only changed after the run began",
     "patch_cut": "files are missing from the patch",
     "patch_redacted": "a secret was redacted from the patch",
@@ -139,7 +139,7 @@ class CheckResult(Record):
     """What the check is worth when it holds in full."""
     detail: str = ""
     reviewer: str | None = None
-    """For a scored `llm` check, a fingerprint of who answered it, or was to."""
+    """For an `llm` check, a fingerprint of who answered it, or was to."""
 
 
 # Not a model, which is ten times the size: a large job has 100,000 of these.
@@ -224,7 +224,7 @@ class TrialRecord(Record):
     check_calls: list[ModelCall] = Field(default_factory=list)
     """Those of `llm` checks, which count as the reviewer's cost."""
     earlier_answers: dict[str, CheckResult] = Field(default_factory=dict)
-    """Of scored `llm` checks that another reviewer has since been asked, by fingerprint and position."""
+    """Of `llm` checks that another reviewer has since been asked, by fingerprint and position."""
     precheck: dict[str, Any] | None = None
     score_cap: float | None = None
     changes: list[ChangedFile] = Field(default_factory=list)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from shlex import quote
+from typing import NamedTuple
 
 from pytest_nasde.host.programs import split_paths
 
@@ -14,7 +15,14 @@ MAX_LISTING_BYTES = 100_000_000
 # Where the working directory is `/`, these are not the agent's work.
 _SYSTEM_FOLDERS = "bin boot dev etc lib lib32 lib64 logs nasde proc run sbin solution sys tests tmp usr var"
 _STAR = re.compile(rb"\A(\S+ \S+ \w*)\*")
+_GNU_ENTRY = re.compile(rb"\d+ (-?[\d.]+) \*?([fl])([0-7]+) (.*)", re.DOTALL)
 _STAT_LINE = re.compile(rb"^(\d+ \d+ \w+) (\d+) \./(.*?)\n(?=\d+ \d+ \w+ \d+ \./|\Z)", re.MULTILINE | re.DOTALL)
+
+
+class FileStatus(NamedTuple):
+    modified_at: float
+    is_link: bool
+    permissions: int
 
 
 @dataclass(frozen=True)
@@ -25,6 +33,12 @@ class Listing:
     @cached_property
     def entries(self) -> frozenset[bytes]:
         return frozenset(self.raw.split(b"\0")[:-1])
+
+    def status_of(self, paths: Iterable[str]) -> dict[str, FileStatus]:
+        """Of those that GNU find has listed. The other flavours' times are too coarse to be of use."""
+        wanted = {os.fsencode(path): path for path in paths}
+        found = (own.groups() for own in map(_GNU_ENTRY.fullmatch, self.entries) if own and own[4] in wanted)
+        return {wanted[path]: FileStatus(float(time), kind == b"l", int(mode, 8)) for time, kind, mode, path in found}
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,13 @@ from pytest_nasde.errors import ConfigError, Fault, InfrastructureError
 from pytest_nasde.host.run_state import Key, RunState
 from pytest_nasde.results.history import Earlier
 from pytest_nasde.results.plan import JobPlan, Skip
-from pytest_nasde.results.records import Failure
+from pytest_nasde.results.records import Failure, Fingerprints
 from pytest_nasde.results.store import RESULT, UNJUDGED, Job, Trial
 from pytest_nasde.session import reuse
 from pytest_nasde.session.budget import why_closed
 from pytest_nasde.session.options import Options
 from pytest_nasde.session.plan import Slot
+from pytest_nasde.trial.identity import fingerprints_of
 from pytest_nasde.trial.judging.outcome import conclude
 from pytest_nasde.trial.recording import add_up_usage, new_record
 from pytest_nasde.trial.runner import Runner, reviewed
@@ -85,23 +86,24 @@ class Dispatcher:
         return trial
 
     def _reuse_or_run(self, spec: TrialSpec) -> Trial:
-        earlier = self._claim(spec) if self.options.reuse else None
+        prints, earlier = self._claim(spec) if self.options.reuse else (None, None)
         reason = why_closed(self.state, self.options.max_cost)
         if reason and not (earlier and _is_free(earlier, spec)):
             self.skip(spec.folder, "budget", reason)
             raise Skipped(reason)
         if not earlier:
-            return Runner(spec).run()
+            return Runner(spec, prints=prints).run()
         copy = reuse.copy_into_job(earlier, spec)
-        return reviewed(copy, spec) if earlier.state == "judged" else Runner(spec, copy.record).run()
+        return reviewed(copy, spec) if earlier.state == "judged" else Runner(spec, copy.record, prints).run()
 
-    def _claim(self, spec: TrialSpec) -> Earlier | None:
+    def _claim(self, spec: TrialSpec) -> tuple[Fingerprints | None, Earlier | None]:
         # What keeps a trial from being fingerprinted will be its error when it runs.
         with suppress(ConfigError, InfrastructureError):
             if spec.job not in self._offers:
                 self._offers[spec.job] = reuse.Offers(self.state, spec.job)
-            return self._offers[spec.job].claim(spec)
-        return None
+            prints = fingerprints_of(spec, spec.agent.plan(spec.task, spec.variant))
+            return prints, self._offers[spec.job].claim(spec, prints)
+        return None, None
 
 
 def _is_free(earlier: Earlier, spec: TrialSpec) -> bool:

@@ -12,7 +12,7 @@ from pytest_nasde.results.history import Earlier, trials_before
 from pytest_nasde.results.records import Fingerprints, on_same_images
 from pytest_nasde.results.store import RESULT, REVIEWS, UNJUDGED, Job, Trial
 from pytest_nasde.results.summary import grouped
-from pytest_nasde.trial.identity import fingerprints_of
+from pytest_nasde.trial.identity import mark_changed_host_files
 from pytest_nasde.trial.recording import new_record
 from pytest_nasde.trial.spec import TrialSpec
 
@@ -35,9 +35,8 @@ class Offers:
         free = (own for own in map(Earlier._make, listed) if (own.task, _start_of(own)) not in taken)
         self._by_task = grouped(sorted(free, key=_start_of), lambda own: own.task)
 
-    def claim(self, spec: TrialSpec) -> Earlier | None:
+    def claim(self, spec: TrialSpec, wanted: Fingerprints) -> Earlier | None:
         """For this run, which uses each once."""
-        wanted = fingerprints_of(spec, spec.agent.plan(spec.task, spec.variant))
         alike = (own for own in self._by_task.get(spec.task.name, []) if _fits(own, wanted, spec))
         for earlier in sorted(alike, key=lambda own: own.variant != spec.variant.name):
             if spec.run.once(_CLAIM.of(earlier.task, earlier.started_at), lambda: str(spec.folder)) == str(spec.folder):
@@ -53,6 +52,7 @@ def copy_into_job(earlier: Earlier, spec: TrialSpec) -> Trial:
     left_behind = {str(stored.folder): [RESULT, UNJUDGED]}
     shutil.copytree(stored.folder, spec.folder, ignore=lambda at, _: left_behind.get(at, []), dirs_exist_ok=True)
     trial = Trial(spec.folder, stored.record.model_copy(update={**today, "reused_from": origin}))
+    mark_changed_host_files(spec, trial.record)
     trial.save(earlier.record_name)
     return trial
 

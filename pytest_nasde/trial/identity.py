@@ -20,7 +20,7 @@ from pytest_nasde.benchmark.variant import Variant
 from pytest_nasde.errors import Fault, InfrastructureError
 from pytest_nasde.host.cache import cache_dir, cached_folder, digest
 from pytest_nasde.host.run_state import Key, RunState
-from pytest_nasde.results.records import Fingerprints
+from pytest_nasde.results.records import Fingerprints, TrialRecord
 from pytest_nasde.sandboxes.base import BuildsOnImages, SandboxRequest, ShowsHost
 from pytest_nasde.sandboxes.docker.compose.variables import compose_variables
 from pytest_nasde.trial.spec import TrialSpec
@@ -60,10 +60,11 @@ def configuration_fingerprint(variant: Variant, agent: Agent, plan: Plan) -> str
     return digest(settings, agent_name(variant, agent), staged, carried, plan.version, plan.identity)
 
 
-def host_files_changed(spec: TrialSpec, prints: Fingerprints) -> bool:
+def mark_changed_host_files(spec: TrialSpec, record: TrialRecord) -> None:
     """Since the run's first trial. They can be too large to freeze, so each sandbox sees them as they are."""
-    now = (prints.circumstances or {}).get("host files")
-    return now is not None and now != spec.run.once(_HOST_FILES.of(spec.task.project.root), lambda: now)
+    now = (record.fingerprints.circumstances or {}).get("host files")
+    if now is not None and now != spec.run.once(_HOST_FILES.of(spec.task.project.root), lambda: now):
+        record.marks["host_files_changed"] = ""
 
 
 def task_variables(spec: TrialSpec) -> list[Expanded]:

@@ -16,14 +16,14 @@ from pytest_nasde.host.cache import digest, machine_lock
 from pytest_nasde.host.run_state import RunState
 from pytest_nasde.host.text import some
 from pytest_nasde.results.pricing import price
-from pytest_nasde.results.records import CheckResult, ModelCall, ReviewRecord
+from pytest_nasde.results.records import CheckResult, ModelCall, ReviewRecord, TrialRecord
 from pytest_nasde.results.store import Trial
 from pytest_nasde.reviewers import brief
 from pytest_nasde.reviewers.answers import Reading, answer_schema
 from pytest_nasde.reviewers.base import Question, Reviewer, Setup
 from pytest_nasde.trial.judging.checks import llm
 from pytest_nasde.trial.judging.checks.results import CheckAnswer, result_of
-from pytest_nasde.trial.judging.outcome import mark_unanswered
+from pytest_nasde.trial.judging.outcome import conclude, mark_unanswered
 from pytest_nasde.trial.recording import failure_of
 from pytest_nasde.trial.redaction import Redactor
 
@@ -70,9 +70,9 @@ class Reviewing:
         prompt = (brief.PROMPT_FINGERPRINT, settings.append_system_prompt, settings.include_trajectory)
         return digest(standard, prompt, reviewer.name, reviewer.model, self.setup.identity)
 
-    @cached_property
-    def _checks_fingerprint(self) -> str:
-        return self._fingerprint_of([(check.prompt, check.reply) for check in llm.scored_questions(self.task).values()])
+    def _answerer_of(self, check: LlmCheck) -> str:
+        alike = (llm.required_questions if check.is_required else llm.scored_questions)(self.task)
+        return self._fingerprint_of([(own.prompt, own.reply) for own in alike.values()])
 
     @property
     def system_prompt(self) -> str:
@@ -87,7 +87,8 @@ class Reviewing:
 
     def missing(self, trial: Trial) -> int:
         """How many reviews and answers are still to be paid for."""
-        unanswered = (at for at in self._unanswered(trial) if self._answer_key(at) not in trial.record.earlier_answers)
+        keys = (f"{self._answerer_of(check)}-{index}" for index, check in self._unanswered(trial).items())
+        unanswered = (key for key in keys if key not in trial.record.earlier_answers)
         return 0 if trial.unseen_files else len(self._unsettled(trial)) + len(list(unanswered))
 
     def promise(self, trial: Trial) -> None:
@@ -99,9 +100,15 @@ class Reviewing:
             if (before := record.checks[index]).fraction is not None:
                 record.earlier_answers[f"{before.reviewer}-{index}"] = before
             pending = result_of(check, CheckAnswer.missing("not run"), Redactor([]))
-            pending.reviewer = self._checks_fingerprint
-            record.checks[index] = record.earlier_answers.pop(self._answer_key(index), pending)
-            mark_unanswered(record)
+            pending.reviewer = self._answerer_of(check)
+            self._enter(record, index, record.earlier_answers.pop(f"{pending.reviewer}-{index}", pending))
+
+    def _enter(self, record: TrialRecord, index: int, answer: CheckResult) -> None:
+        """The outcome stays until every required check is answered. An error would have the agent paid again."""
+        record.checks[index] = answer
+        mark_unanswered(record)
+        if answer.required and all(own.fraction is not None for own in record.checks if own.required):
+            conclude(record, self.task)
 
     def complete(self, trial: Trial, report: ReportCalls = lambda calls: None) -> Trial:
         """The trial with its reviews and answers. One that fails is stored as such, and changes nothing else."""
@@ -120,8 +127,7 @@ class Reviewing:
             if was_unanswered:
                 trial.save()
             for index, answer in self.answers(trial, self._unanswered(trial), Redactor(self.setup.secrets), spend):
-                trial.record.checks[index] = answer.model_copy(update={"reviewer": self._checks_fingerprint})
-                mark_unanswered(trial.record)
+                self._enter(trial.record, index, answer)
                 trial.save()
             if numbers := self._unsettled(trial):
                 spent = trial.record.check_calls[len(earlier) :]
@@ -143,7 +149,7 @@ class Reviewing:
                 seen = self._answer(trial, check, spend)
             except Exception as error:
                 seen = CheckAnswer.missing(failure_of(error, redactor).message)
-            yield index, result_of(check, seen, redactor)
+            yield index, result_of(check, seen, redactor).model_copy(update={"reviewer": self._answerer_of(check)})
 
     def _answer(self, trial: Trial, check: LlmCheck, spend: ReportCalls) -> CheckAnswer:
         if check.is_required and trial.unseen_files:
@@ -159,18 +165,17 @@ class Reviewing:
         return llm.read_answer(answer)
 
     def _unanswered(self, trial: Trial) -> dict[int, LlmCheck]:
-        """The scored checks that this reviewer has not answered, where the stored trial has a place for them."""
-        questions = llm.scored_questions(self.task) if self.asks_scored_checks and trial.outcome != "error" else {}
+        """The checks that this reviewer has not answered, where the stored trial has a place for them."""
+        scored = llm.scored_questions(self.task) if self.asks_scored_checks else {}
+        questions = {} if trial.outcome == "error" else llm.required_questions(self.task) | scored
         return {
             index: check
             for index, own in enumerate(trial.record.checks)
             if (check := questions.get(index))
-            and (own.type, own.required, own.dimension, own.points) == ("llm", False, check.dimension, check.points)
-            and (own.fraction is None or own.reviewer not in {None, self._checks_fingerprint})
+            and (own.type, own.required, own.dimension, own.points)
+            == ("llm", check.is_required, check.dimension, check.points or 0)
+            and (own.fraction is None or own.reviewer not in {None, self._answerer_of(check)})
         }
-
-    def _answer_key(self, index: int) -> str:
-        return f"{self._checks_fingerprint}-{index}"
 
     def _unsettled(self, trial: Trial) -> list[int]:
         """A failed review is tried again, unless it is of work that no try could see."""

@@ -12,11 +12,11 @@ from pytest_nasde.host.cache import digest
 from pytest_nasde.host.retries import with_retries
 from pytest_nasde.host.run_state import Key
 from pytest_nasde.host.threads import heed_interrupt
-from pytest_nasde.results.records import Failure, ModelCall, TrialRecord
+from pytest_nasde.results.records import Failure, Fingerprints, ModelCall, TrialRecord
 from pytest_nasde.results.store import RESULT, UNJUDGED, Trial
 from pytest_nasde.trial.blame import Blame
 from pytest_nasde.trial.controls import Controls
-from pytest_nasde.trial.identity import fingerprints_of, host_files_changed, task_variables
+from pytest_nasde.trial.identity import fingerprints_of, mark_changed_host_files, task_variables
 from pytest_nasde.trial.judging.checks.llm import required_questions
 from pytest_nasde.trial.judging.outcome import conclude, require_answers
 from pytest_nasde.trial.phases import Try
@@ -31,9 +31,14 @@ _FROM_THE_TESTS = ("verifier", "checks", "controls", "artifacts")
 
 
 class Runner:
-    def __init__(self, spec: TrialSpec, unjudged: TrialRecord | None = None) -> None:
-        """With `unjudged`, the agent's work is in the trial's folder already, paid for by an earlier run."""
-        self.spec, self.unjudged = spec, unjudged
+    def __init__(
+        self, spec: TrialSpec, unjudged: TrialRecord | None = None, prints: Fingerprints | None = None
+    ) -> None:
+        """With `unjudged`, the agent's work is in the trial's folder already, paid for by an earlier run.
+
+        `prints` were just taken, and serve the first try. A retry starts later, so it takes its own.
+        """
+        self.spec, self.unjudged, self._prints = spec, unjudged, prints
         self.record = unjudged.model_copy(deep=True) if unjudged else new_record(spec.task, spec.variant, spec.attempt)
         self.record.agent.name = agent_name(spec.variant, spec.agent)
         self.redactor = Redactor([])
@@ -97,9 +102,8 @@ class Runner:
             own = Try(spec, plan, source, self.record, self.redactor, self._report, self._keep_unjudged)
             tries.append(own)
             try:
-                self.record.fingerprints = fingerprints_of(spec, plan)
-                if host_files_changed(spec, self.record.fingerprints):
-                    self.record.marks["host_files_changed"] = ""
+                self.record.fingerprints, self._prints = self._prints or fingerprints_of(spec, plan), None
+                mark_changed_host_files(spec, self.record)
                 own.run(from_patch=bool(self.unjudged))
             except InfrastructureError as error:
                 if error.kind == Fault.LOGIN:

@@ -122,6 +122,26 @@ def test_eval_asks_them_under_each_reviewer_once_and_the_gate_keeps_reviewers_ap
     assert "had another rubric or reviewer" in asked.nasde("compare", other, "--baseline", job).output
 
 
+def test_a_required_check_is_asked_again_by_another_reviewer_and_the_agent_is_not_run_again(asked, model):
+    asked.task(nasde={"check": [{"type": "llm", "prompt": "Is it tidy?"}]})
+    (asked.root / "assessment_dimensions.json").unlink()
+    first = asked.run("tidy")
+    asked.configure(evaluation={"model": "claude-haiku-4-5"})
+    model.respond = lambda r: Say("Who can say?")
+    silent = asked.run("tidy", REUSE)
+    assert (silent.code, silent.record.outcome, list(silent.record.marks)) == (1, "passed", ["check_could_not_run"])
+    model.respond = lambda r: Say(json.dumps({"explanation": "So.", "answer": "no"}))
+    strict = asked.run("tidy", REUSE)
+    assert (first.record.outcome, strict.record.outcome, strict.record.marks) == ("passed", "failed", {}), strict
+    assert (strict.code, strict.record.started_at) == (1, first.record.started_at)
+
+    before, after = first.trial.folder.parent, asked.run("messy").trial.folder.parent
+    assert "llm checks had another reviewer in task" in asked.nasde("compare", after, "--baseline", before).output
+    assert asked.nasde("eval", before).code == 0
+    assert "another reviewer" not in asked.nasde("compare", after, "--baseline", before).output
+    assert {trial.outcome for trial in asked.stored() if trial.folder.parent == before} == {"failed"}
+
+
 def stop_during_the_tests(bench, *arguments):
     with bench.start("--nasde-variant=arm", *arguments) as process:
         wait_for(is_testing, process)
@@ -260,6 +280,31 @@ def test_a_host_file_that_changes_during_a_run_is_marked_and_reuse_tells_the_tri
     script.write_text("touch done")
     again = bench.run("arm", "--nasde-attempts=2", REUSE)
     assert (again.code, len(reused(again))) == (0, 1)
+
+
+def test_the_gate_does_not_pool_trials_from_before_and_after_a_host_file_changed(bench, tmp_path):
+    script = write(tmp_path / "tools", {"agent.sh": "touch done"}) / "agent.sh"
+    bench.configure(local={"read_only": [str(script)]})
+    bench.task()
+    bench.variant("base", command=f"sh {script}")
+    bench.write({"conftest.py": f"def pytest_nasde_trial_finished(): open({str(script)!r}, 'w').write('>done')"})
+    gated = ("--nasde-baseline=base", "--nasde-attempts=4")
+    mixed = bench.play(f"sh {script}", *gated)
+    assert (mixed.code, "local.read_only changed during the run of task" in mixed.output) == (1, True), mixed
+    again = bench.run("arm", *gated, REUSE)
+    assert (again.code, len(reused(again))) == (0, 7), again
+
+
+def test_with_reuse_the_host_files_are_walked_once_for_a_trial(bench, tmp_path):
+    bench.configure(local={"read_only": [str(write(tmp_path / "tools", {"tool": ""}))]})
+    bench.task()
+    counting = """
+        from pytest_nasde.trial import identity
+        walk = identity.walk
+        identity.walk = lambda path: print("WALKED") or walk(path)
+    """
+    bench.write({"conftest.py": counting})
+    assert bench.play("touch done", REUSE, "-s").output.count("WALKED") == 1
 
 
 @pytest.mark.parametrize("given", ['params=[pytest.param(KEY, id="staging")]', 'params=[KEY], ids=["staging"]'])

@@ -32,10 +32,10 @@ def require_answers(results: Iterable[CheckResult], fault: Fault) -> None:
 
 
 def mark_unanswered(record: TrialRecord) -> None:
-    """A scored `llm` check that no reviewer was to answer is not missed."""
-    scored = (check for check in record.checks if not check.required and (check.type != "llm" or check.reviewer))
+    """An `llm` check that no reviewer was to answer is not missed."""
+    due = (check for check in record.checks if (check.reviewer if check.type == "llm" else not check.required))
     record.marks.pop("check_could_not_run", None)
-    if names := [check.name for check in scored if _is_open(check)]:
+    if names := [check.name for check in due if _is_open(check)]:
         record.marks["check_could_not_run"] = some(names)
 
 

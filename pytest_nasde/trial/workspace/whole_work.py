@@ -1,6 +1,5 @@
 """Tells whether an agent's patch is all that it did. Only then can its work be judged again in a new sandbox."""
 
-import os
 import posixpath
 import re
 from collections.abc import Collection, Sequence
@@ -25,7 +24,8 @@ _CACHES = (
     "~/.cache/pip",
     "~/.cache/go-build",
 )
-_USUAL_MODE = re.compile(rb"\S+ \S+ \*?(f6[46]4|f7[57]5|l\d+) ")
+# A patch knows no mode but the run bit.
+_MODES_OF_A_PATCH = frozenset({0o644, 0o664, 0o755, 0o775})
 
 
 def is_whole_work(
@@ -35,9 +35,9 @@ def is_whole_work(
     layout, edited = sandbox.layout, {*changes.altered, *changes.deleted}
     if any(path not in patched and not _LITTER.search(path) for path in edited):
         return False
-    # A patch knows no mode but the run bit.
-    odd = (entry.split(b" ", 3)[3] for entry in changes.listing.entries if not _USUAL_MODE.match(entry))
-    if any(path.decode(errors="replace") in patched for path in odd):
+    status = changes.listing.status_of(patched)
+    usual = {path for path, own in status.items() if own.is_link or own.permissions in _MODES_OF_A_PATCH}
+    if not usual.issuperset(path for path in patched if path in changes.written):
         return False
     if (touched := sandbox.touched() if isinstance(sandbox, TellsTouched) else None) is None:
         return False
@@ -64,10 +64,9 @@ def is_whole_work(
 
 
 def note_times(files: Sequence[ChangedFile], changes: Changes) -> None:
-    by_path = {os.fsencode(file.path): file for file in files}
-    for _, seconds, _, path in (entry.split(b" ", 3) for entry in changes.listing.entries):
-        if path in by_path:
-            by_path[path].modified_at = float(seconds)
+    by_path = {file.path: file for file in files}
+    for path, own in changes.listing.status_of(by_path).items():
+        by_path[path].modified_at = own.modified_at
 
 
 def restore_order_of_times(sandbox: Sandbox, files: Sequence[ChangedFile]) -> None:
