@@ -34,6 +34,7 @@ class Findings:
 
 class Fault(StrEnum):
     AGENT = "agent"
+    BUDGET = "budget"
     BUILD = "build"
     CRASH = "crash"
     DISK = "disk"
@@ -42,6 +43,7 @@ class Fault(StrEnum):
     LOGIN = "login"
     MEMORY = "memory"
     MODEL = "model"
+    QUOTA = "quota"
     RATE_LIMIT = "rate_limit"
     REVIEW = "review"
     REWARD = "reward"

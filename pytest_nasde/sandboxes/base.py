@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Literal, Protocol, runtime_checkable
+from typing import Literal, Protocol, Self, runtime_checkable
 
 from pydantic import BaseModel
 
@@ -29,6 +29,17 @@ Sink = Callable[[bytes], object]
 
 class OwnScript(str):
     """A POSIX script that leaves nothing running, so a sandbox may start it with less ceremony."""
+
+
+class MovingLimit(float):
+    """A timeout that can change while its command runs. To a sandbox that knows no better, it is the first value."""
+
+    left: Callable[[], float]
+
+    def __new__(cls, left: Callable[[], float]) -> Self:
+        limit = super().__new__(cls, max(left(), 0.001))
+        limit.left = left
+        return limit
 
 
 class Stop(Exception):
@@ -164,6 +175,17 @@ class Restricts(Protocol):
 
     def use_network(self, policy: NetworkPolicy) -> None:
         """Holds from now on. Connections made under another policy are cut."""
+
+
+@runtime_checkable
+class Diverts(Protocol):
+    """What a sandbox adds for the gateway. Its `reach` has to lead to the host's loopback, in every network mode."""
+
+    def divert(self, endpoints: Sequence[tuple[str, int]], port: int, env: Mapping[str, str]) -> dict[str, str]:
+        """Proxy variables that send a command's HTTPS for `endpoints` to the proxy at this port of the host's loopback.
+
+        Its other connections go where they would with `env`, for as long as the sandbox lives.
+        """
 
 
 @runtime_checkable

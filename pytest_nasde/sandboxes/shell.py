@@ -18,7 +18,7 @@ from typing import IO
 from pytest_nasde.benchmark.files import File
 from pytest_nasde.host.clock import awake_time
 from pytest_nasde.host.threads import heed_interrupt
-from pytest_nasde.sandboxes.base import OwnScript, Sink
+from pytest_nasde.sandboxes.base import MovingLimit, OwnScript, Sink
 
 STDOUT, STDERR = 1, 2
 
@@ -103,7 +103,8 @@ class Shell:
         """Feeds the sinks until the command ends (True) or the time is up (False)."""
         deadline = awake_time() + timeout
         while self._open and not (until_begun and self.begun):
-            if (left := deadline - awake_time()) <= 0:
+            left = timeout.left() if isinstance(timeout, MovingLimit) else deadline - awake_time()
+            if left <= 0:
                 return False
             heed_interrupt()
             # Asked before the wait: afterwards, the last of the output may just have arrived.
