@@ -16,16 +16,11 @@ from pytest_nasde.results.records import ModelCall, Tokens
 from pytest_nasde.results.store import REVIEWS, Job, Trial
 from pytest_nasde.session.options import Options
 from pytest_nasde.session.plan import Case
-from pytest_nasde.trial.status import spending
+from pytest_nasde.trial.status import spending, why_spent
 
 
 def why_closed(run: RunState, limit_usd: float | None) -> str | None:
-    if limit_usd is None:
-        return None
-    spent = spending(run)
-    if unpriced := spent["unpriced"]:
-        return f"{unpriced[0]} was used, whose price is unknown, so the budget cannot be kept; add it to pricing.toml"
-    return f"the budget of {dollars(limit_usd)} is spent" if round(spent["cost_usd"], 9) >= limit_usd else None
+    return None if limit_usd is None else why_spent(run, limit_usd)
 
 
 def overspending(run: RunState, limit_usd: float | None) -> str | None:

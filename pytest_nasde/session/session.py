@@ -43,6 +43,7 @@ from pytest_nasde.session.preflight import Preflight, check_design, check_output
 from pytest_nasde.trial.review import Reviewing
 from pytest_nasde.trial.setup import built_marker
 from pytest_nasde.trial.spec import TrialSpec
+from pytest_nasde.trial.status import LIMIT
 
 
 class Session:
@@ -181,6 +182,8 @@ class Session:
                     f"{shown(job.folder.parent)}: {error.strerror}; choose another --nasde-jobs-dir"
                 ) from None
         self._plans, self.slots = plans, wanted
+        if self.options.max_cost is not None:
+            self.state.put(LIMIT, self.options.max_cost)
         if wanted:
             for dead in RunState.dead_runs():
                 _sweep_quietly(dead)

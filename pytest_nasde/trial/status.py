@@ -1,13 +1,24 @@
-"""What each trial of a run is doing and has spent, for the progress reports and the budget."""
+"""What each trial of a run is doing and has spent, and whether the budget allows one more call."""
 
+import json
+import math
 import time
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import TypedDict
 
+from pytest_nasde.errors import Fault, InfrastructureError
+from pytest_nasde.host.cache import digest
 from pytest_nasde.host.run_state import Key, RunState
+from pytest_nasde.host.text import dollars
 from pytest_nasde.results.records import ModelCall
+
+MARGIN = 0.1
+"""The share of the limit by which running trials may pass it. One that is cut has been paid for in vain."""
+
+# The default would add 50 ms to a model call whenever two end together.
+_LOCK_POLL_SEC = 0.002
 
 
 class Spending(TypedDict):
@@ -21,37 +32,80 @@ class TrialStatus(TypedDict):
     activity: str | None
     """None once the trial has ended."""
     since: float
-    calls: list[dict[str, Any]]
-    """Those of a running trial, so that its cost is not lost if its worker dies."""
+    calls: int
 
 
 STATUS = Key[TrialStatus]("status")
+LIMIT = Key[float]("limit")
 _TOTAL = Key[Spending]("spending")
 
 
 class Status:
     def __init__(self, run: RunState, folder: Path) -> None:
         self._run, self._folder, self._key = run, folder, STATUS.of(folder)
+        # So that a trial's cost is not lost if its worker dies. The last line for each position counts.
+        self._journal = run.folder / f"calls.{digest(str(folder))}.jsonl"
+        self._in_journal: list[tuple[ModelCall, float | None]] = []
 
     def update(self, activity: str | None, calls: Sequence[ModelCall]) -> None:
-        cost = sum(call.cost_usd or 0 for call in calls)
-        unpriced = sorted({call.model for call in calls if call.cost_usd is None})
-        kept = [call.model_dump() for call in calls] if activity else []
-        with suppress(OSError), self._run.lock(_TOTAL) if calls else nullcontext():
+        """`calls` are all of the trial's so far. Only those that are new or changed are written."""
+        with (
+            suppress(OSError),
+            self._run.lock(_TOTAL).acquire(poll_interval=_LOCK_POLL_SEC) if calls else nullcontext(),
+        ):
+            now = [(call, call.cost_usd) for call in calls]
+            cost = math.fsum(cost or 0 for _, cost in now)
             before = self._run.get(self._key)
             since, counted = (before["since"], before["cost_usd"]) if before else (time.time(), 0)
             if calls:
                 total = spending(self._run)
+                unpriced = {call.model for call, cost in now if cost is None and _is_billed(call)}
                 models = sorted({*total["unpriced"], *unpriced})
                 self._run.put(_TOTAL, Spending(cost_usd=total["cost_usd"] + cost - counted, unpriced=models))
-            entry = TrialStatus(folder=str(self._folder), activity=activity, since=since, cost_usd=cost, calls=kept)
+            entry = TrialStatus(folder=str(self._folder), activity=activity, since=since, cost_usd=cost, calls=len(now))
             self._run.put(self._key, entry)
+            if activity:
+                self._add_to_journal(now)
 
     def calls(self) -> list[ModelCall]:
-        entry = self._run.get(self._key)
-        return [ModelCall.model_validate(call) for call in entry["calls"]] if entry else []
+        """Those of a trial that has not ended."""
+        entry, found = self._run.get(self._key), {}
+        if not (entry and entry["activity"] and self._journal.exists()):
+            return []
+        for line in self._journal.read_bytes().splitlines():
+            # The worker may have died in the middle of a line.
+            with suppress(ValueError):
+                position, call = json.loads(line)
+                found[position] = ModelCall.model_validate(call)
+        return [found[position] for position in range(entry["calls"]) if position in found]
+
+    def _add_to_journal(self, now: list[tuple[ModelCall, float | None]]) -> None:
+        known = self._in_journal
+        if changed := [at for at, own in enumerate(now) if at >= len(known) or own != known[at]]:
+            with self._journal.open("a", encoding="utf-8") as journal:
+                journal.writelines(f"[{at}, {now[at][0].model_dump_json()}]\n" for at in changed)
+        self._in_journal = now
 
 
 def spending(run: RunState) -> Spending:
     """Of the whole run: agents and reviewers in every worker, as far as running trials have reported."""
     return run.get(_TOTAL) or Spending(cost_usd=0, unpriced=[])
+
+
+def over_budget(run: RunState) -> InfrastructureError | None:
+    """Why no further call may be made to a model, if that is so."""
+    limit = run.get(LIMIT)
+    reason = None if limit is None else why_spent(run, limit, MARGIN)
+    return InfrastructureError(Fault.BUDGET, reason) if reason else None
+
+
+def why_spent(run: RunState, limit_usd: float, margin: float = 0) -> str | None:
+    spent = spending(run)
+    if unpriced := spent["unpriced"]:
+        return f"{unpriced[0]} was used, whose price is unknown, so the budget cannot be kept; add it to pricing.toml"
+    is_spent = round(spent["cost_usd"] - limit_usd * (1 + margin), 9) >= 0
+    return f"the budget of {dollars(limit_usd)} is spent" if is_spent else None
+
+
+def _is_billed(call: ModelCall) -> bool:
+    return bool(call.tokens.input or call.tokens.output)
