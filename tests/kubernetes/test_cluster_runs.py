@@ -8,7 +8,7 @@ import tomli_w
 
 from tests.kubernetes.cluster import NODE_ADDRESS, SETTINGS, kubectl, pods, until
 from tests.rig.bench import KEY, REPOSITORY, passes_if
-from tests.rig.model import Say, ScriptedModel, Shell, server
+from tests.rig.model import Say, ScriptedModel, Shell
 from tests.rig.parts import IMAGE, require_agent
 
 
@@ -25,11 +25,9 @@ def test_the_example_with_four_workers(cluster_bench):
     assert {trial.record.sandbox for trial in result.trials} == {"kubernetes"}
 
 
-def test_claude_code_works_in_a_pod_whose_spec_holds_no_secret(cluster_bench, monkeypatch):
+def test_claude_code_works_in_a_pod_whose_spec_holds_no_secret(cluster_bench):
     require_agent("claude")
     bench, secret, specs = cluster_bench, "it's a $(secret)\nof the task", []
-    listen = server._Server
-    monkeypatch.setattr(server, "_Server", lambda address, handler: listen((NODE_ADDRESS, 0), handler))
     no_token = "[ ! -e /var/run/secrets/kubernetes.io ]"
     bench.task(
         agent={"user": "nobody"},
@@ -37,11 +35,10 @@ def test_claude_code_works_in_a_pod_whose_spec_holds_no_secret(cluster_bench, mo
         test=passes_if(f'[ "$(cat done)" = "nobody {len(secret)}" ] && {no_token}'),
     )
     bench.variant(agent="claude", model="claude-sonnet-4-6", folder={"CLAUDE.md": "Always rhyme.\n"})
-    with ScriptedModel() as model:
+    with ScriptedModel(NODE_ADDRESS) as model:
         model.script(Shell('echo "$(id -un) ${#TOKEN}" >done'), Say("Finished."))
         model.respond = lambda request: specs.extend(pods())
-        url = model.url.replace("127.0.0.1", NODE_ADDRESS)
-        bench.env = {"ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": url, "TASK_TOKEN": secret}
+        bench.env = {"ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": model.url, "TASK_TOKEN": secret}
         result = bench.run()
     assert result.trial.passed, result
     assert (result.trial.changed_files, result.record.marks) == (["done"], {})

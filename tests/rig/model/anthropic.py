@@ -4,9 +4,11 @@ import base64
 import json
 import re
 import struct
+import time
 import zlib
+from dataclasses import replace
 
-from .replies import Call, Mcp, Say, Shell, Usage, UseSkill
+from .replies import Call, Fail, MaxTokens, Mcp, Refuse, Say, Shell, Usage, UseSkill
 from .wire import Response, as_events, as_json, new_id
 
 ROUTE = re.compile(
@@ -15,6 +17,8 @@ ROUTE = re.compile(
 )
 USAGE = Usage(input=1000, cached=700, cache_write=200, output=50)
 THINKING = {"type": "thinking", "thinking": "Let me see.", "signature": "c2lnbmVk"}
+STOP_REASONS = {Refuse: "refusal", MaxTokens: "max_tokens"}
+REFUSAL = {"type": "refusal", "category": None, "explanation": None}
 
 ERRORS = {
     400: ("invalid_request_error", "Invalid request"),
@@ -57,23 +61,68 @@ def tool_call(request, reply):
 
 def answer(request, reply, usage):
     message = _message(request, reply, usage)
-    if request.path.endswith("/invoke-with-response-stream"):
-        frames = b"".join(map(_bedrock_frame, _events(message)))
-        return Response(frames, {"content-type": "application/vnd.amazon.eventstream"})
-    return as_events(_events(message)) if request.body.get("stream") else as_json(message)
+    return _stream(request, _events(message, reply)) if request.streams else as_json(message)
+
+
+def billed_midway(usage):
+    return replace(usage, output=1, reasoning=0)
 
 
 def error(request, status):
     kind, message = ERRORS.get(status, ERRORS[400 if status < 500 else 500])
     if "/invoke" in request.path:
         name = BEDROCK_ERRORS.get(status, "InternalServerException")
-        return as_json({"message": message}, status, {"x-amzn-errortype": name})
-    return as_json({"type": "error", "error": {"type": kind, "message": message}, "request_id": new_id("req_")}, status)
+        return Fail(status, {"x-amzn-errortype": name}, {"message": message})
+    return Fail(status, body=_error_body(kind, message))
+
+
+def trouble(request, case, seconds):
+    if case == "overflow":
+        return Fail(
+            400, body=_error_body("invalid_request_error", "prompt is too long: 215000 tokens > 200000 maximum")
+        )
+    if case == "no_credit":
+        message = (
+            "Your credit balance is too low to access the Anthropic API. "
+            "Please go to Plans & Billing to upgrade or purchase credits."
+        )
+        return Fail(400, body=_error_body("invalid_request_error", message))
+    headers = {"retry-after": seconds}
+    if case == "rate_limit":
+        return Fail(429, headers)
+    reset = int(time.time()) + seconds
+    window = {"status": "rejected", "reset": reset, "representative-claim": "five_hour"}
+    window |= {"5h-status": "rejected", "5h-reset": reset, "5h-utilization": "1.0"}
+    headers |= {f"anthropic-ratelimit-unified-{name}": value for name, value in window.items()}
+    message = "This request would exceed your account's rate limit. Please try again later."
+    return Fail(429, headers, _error_body("rate_limit_error", message))
+
+
+def error_stream(request, body, started):
+    if "/invoke" in request.path:
+        frame = _bedrock_frame({b":exception-type": b"modelStreamErrorException", b":message-type": b"exception"}, body)
+        return replace(_stream(request, []), content=[frame])
+    return as_events([body])
+
+
+def _error_body(kind, message):
+    return {"type": "error", "error": {"type": kind, "message": message}, "request_id": new_id("req_")}
+
+
+def _stream(request, events):
+    if "/invoke" not in request.path:
+        return as_events(events)
+    fields = {b":event-type": b"chunk", b":message-type": b"event"}
+    frames = [
+        _bedrock_frame(fields, {"bytes": base64.b64encode(json.dumps(event).encode()).decode()}) for event in events
+    ]
+    return Response(frames, {"content-type": "application/vnd.amazon.eventstream"})
 
 
 def _message(request, reply, usage):
     if isinstance(reply, Say):
-        block, stop_reason = {"type": "text", "text": reply.text}, reply.stop_reason or "end_turn"
+        block = {"type": "text", "text": reply.text}
+        stop_reason = reply.stop_reason or STOP_REASONS.get(type(reply), "end_turn")
     else:
         block = {"type": "tool_use", "id": new_id("toolu_"), "name": reply.name, "input": reply.arguments}
         stop_reason = "tool_use"
@@ -84,7 +133,7 @@ def _message(request, reply, usage):
         "model": reply.model or request.model,
         "content": [block, *[THINKING] * reply.then_thinks],
         "stop_reason": stop_reason,
-        "stop_details": reply.stop_details,
+        "stop_details": reply.stop_details or (REFUSAL if isinstance(reply, Refuse) else None),
         "stop_sequence": None,
         "usage": {
             "input_tokens": usage.input - usage.cached - usage.cache_write,
@@ -96,34 +145,34 @@ def _message(request, reply, usage):
     }
 
 
-def _events(message):
+def _events(message, reply):
     [block] = message["content"]
     if block["type"] == "text":
-        empty, delta = {"text": ""}, {"type": "text_delta", "text": block["text"]}
+        empty, deltas = {"text": ""}, [{"type": "text_delta", "text": piece} for piece in reply.split(block["text"])]
     else:
-        empty, delta = {"input": {}}, {"type": "input_json_delta", "partial_json": json.dumps(block["input"])}
+        pieces = reply.split(json.dumps(block["input"]))
+        empty, deltas = {"input": {}}, [{"type": "input_json_delta", "partial_json": piece} for piece in pieces]
     # As in the real API, the output count is final only in message_delta.
     so_far = {key: count for key, count in message["usage"].items() if "input" in key} | {"output_tokens": 1}
     stop = {key: message[key] for key in ("stop_reason", "stop_details", "stop_sequence")}
     return [
         {"type": "message_start", "message": message | dict.fromkeys(stop) | {"content": [], "usage": so_far}},
         {"type": "content_block_start", "index": 0, "content_block": block | empty},
-        {"type": "content_block_delta", "index": 0, "delta": delta},
+        *({"type": "content_block_delta", "index": 0, "delta": delta} for delta in deltas),
         {"type": "content_block_stop", "index": 0},
         {"type": "message_delta", "delta": stop, "usage": message["usage"]},
         {"type": "message_stop"},
     ]
 
 
-def _bedrock_frame(event):
+def _bedrock_frame(fields, body):
     """One message of AWS's binary event stream: lengths, checksum, headers, payload, checksum."""
-    fields = {b":event-type": b"chunk", b":content-type": b"application/json", b":message-type": b"event"}
     string_type = 7
     headers = b"".join(
         bytes([len(name)]) + name + struct.pack(">BH", string_type, len(value)) + value
-        for name, value in fields.items()
+        for name, value in (fields | {b":content-type": b"application/json"}).items()
     )
-    payload = json.dumps({"bytes": base64.b64encode(json.dumps(event).encode()).decode()}).encode()
+    payload = json.dumps(body).encode()
     lengths = struct.pack(">II", 16 + len(headers) + len(payload), len(headers))
     frame = lengths + struct.pack(">I", zlib.crc32(lengths)) + headers + payload
     return frame + struct.pack(">I", zlib.crc32(frame))

@@ -2,12 +2,13 @@
 
 import re
 
-from .replies import Call, Mcp, Say, Shell, Usage, UseSkill
+from .replies import Call, Fail, MaxTokens, Mcp, Refuse, Say, Shell, Usage, UseSkill
 from .wire import as_events, as_json, new_id
 
 ROUTE = re.compile(r"/models/(?P<model>.+):(generateContent|streamGenerateContent)$")
 USAGE = Usage(input=1000, cached=700, output=50, reasoning=20)
 ROUTING_ANSWER = Say('{"complexity_reasoning": "Scripted.", "complexity_score": 100}')
+STOP_REASONS = {Refuse: "SAFETY", MaxTokens: "MAX_TOKENS"}
 
 ERRORS = {
     400: ("INVALID_ARGUMENT", "Request contains an invalid argument."),
@@ -43,25 +44,62 @@ def tool_call(request, reply):
 
 def answer(request, reply, usage):
     if isinstance(reply, Say):
-        part, finish_reason = {"text": reply.text}, reply.stop_reason or "STOP"
+        parts = [{"text": piece} for piece in (reply.split(reply.text) if request.streams else [reply.text])]
+        finish_reason = reply.stop_reason or STOP_REASONS.get(type(reply), "STOP")
     else:
         call = {"id": new_id("call_"), "name": reply.name, "args": reply.arguments}
-        part, finish_reason = {"functionCall": call}, "STOP"
-    response = {
-        "responseId": new_id(""),
-        "modelVersion": request.model,
-        "candidates": [{"index": 0, "content": {"role": "model", "parts": [part]}, "finishReason": finish_reason}],
-        "usageMetadata": {
-            "promptTokenCount": usage.input,
-            "cachedContentTokenCount": usage.cached,
-            "candidatesTokenCount": usage.output - usage.reasoning,
-            "thoughtsTokenCount": usage.reasoning,
-            "totalTokenCount": usage.input + usage.output,
-        },
+        parts, finish_reason = [*({"text": ""} for _ in reply.split("")[1:]), {"functionCall": call}], "STOP"
+    head = {"responseId": new_id(""), "modelVersion": reply.model or request.model}
+    candidates = [{"index": 0, "content": {"role": "model", "parts": [part]}} for part in parts]
+    candidates[-1]["finishReason"] = finish_reason
+    if isinstance(reply, Refuse):
+        del candidates[-1]["content"]  # blocked content is left out
+    # As in the real API, every chunk counts the prompt again, and only the last has the whole bill.
+    so_far = {"promptTokenCount": usage.input, "totalTokenCount": usage.input}
+    chunks = [head | {"candidates": [candidate], "usageMetadata": so_far} for candidate in candidates]
+    chunks[-1]["usageMetadata"] = {
+        "promptTokenCount": usage.input,
+        "cachedContentTokenCount": usage.cached,
+        "candidatesTokenCount": usage.output - usage.reasoning,
+        "thoughtsTokenCount": usage.reasoning,
+        "totalTokenCount": usage.input + usage.output,
     }
-    return as_events([response]) if ":streamGenerateContent" in request.path else as_json(response)
+    return as_events(chunks) if request.streams else as_json(chunks[-1])
+
+
+def billed_midway(usage):
+    return Usage(input=usage.input)
 
 
 def error(request, status):
-    name, message = ERRORS.get(status, ERRORS[400 if status < 500 else 500])
-    return as_json({"error": {"code": status, "message": message, "status": name}}, status)
+    return _failure(status, ERRORS.get(status, ERRORS[400 if status < 500 else 500])[1])
+
+
+def trouble(request, case, seconds):
+    if case == "overflow":
+        return _failure(400, "The input token count (1200000) exceeds the maximum number of tokens allowed (1048576).")
+    if case == "no_credit":
+        return _failure(429, "Your prepayment credits are depleted. Please go to AI Studio to manage your billing.")
+    # A day's quota has a minute's words, and a delay of seconds too. Only the quota's name tells them apart.
+    period, delay = ("Day", 26) if case == "usage_limit" else ("Minute", seconds)
+    violation = {
+        "quotaMetric": "generativelanguage.googleapis.com/generate_content_free_tier_requests",
+        "quotaId": f"GenerateRequestsPer{period}PerProjectPerModel-FreeTier",
+        "quotaDimensions": {"location": "global", "model": request.model},
+        "quotaValue": "250",
+    }
+    details = [
+        {"@type": "type.googleapis.com/google.rpc.QuotaFailure", "violations": [violation]},
+        {"@type": "type.googleapis.com/google.rpc.RetryInfo", "retryDelay": f"{delay}s"},
+    ]
+    message = "You exceeded your current quota, please check your plan and billing details."
+    return _failure(429, message, details=details)
+
+
+def error_stream(request, body, started):
+    return as_events([body])
+
+
+def _failure(status, message, **more):
+    name, _ = ERRORS.get(status, ERRORS[400 if status < 500 else 500])
+    return Fail(status, body={"error": {"code": status, "message": message, "status": name, **more}})

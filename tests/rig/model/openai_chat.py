@@ -4,7 +4,7 @@ import json
 import re
 import time
 
-from .replies import Say, Usage
+from .replies import Fail, MaxTokens, Refuse, Say, Usage
 from .wire import as_events, as_json, new_id, text_of
 
 ROUTE = re.compile(r"/chat/completions$")
@@ -30,12 +30,21 @@ def tool_call(request, reply):
 
 def answer(request, reply, usage):
     if isinstance(reply, Say):
-        message, finish_reason = {"role": "assistant", "content": reply.text}, reply.stop_reason or "stop"
+        kind = "refusal" if isinstance(reply, Refuse) and not reply.stop_reason else "content"
+        message = {"role": "assistant", "content": None, kind: reply.text}
+        finish_reason = reply.stop_reason or ("length" if isinstance(reply, MaxTokens) else "stop")
+        first, *rest = reply.split(reply.text)
+        deltas = [message | {kind: first}, *({kind: piece} for piece in rest)]
     else:
         function = {"name": reply.name, "arguments": json.dumps(reply.arguments)}
         call = {"index": 0, "id": new_id("call_"), "type": "function", "function": function}
         message, finish_reason = {"role": "assistant", "content": None, "tool_calls": [call]}, "tool_calls"
-    head = {"id": new_id("chatcmpl-"), "created": int(time.time()), "model": request.model}
+        first, *rest = reply.split(function["arguments"])
+        deltas = [
+            message | {"tool_calls": [call | {"function": function | {"arguments": first}}]},
+            *({"tool_calls": [{"index": 0, "function": {"arguments": piece}}]} for piece in rest),
+        ]
+    head = {"id": new_id("chatcmpl-"), "created": int(time.time()), "model": reply.model or request.model}
     tokens = {
         "prompt_tokens": usage.input,
         "prompt_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": usage.cache_write},
@@ -48,7 +57,7 @@ def answer(request, reply, usage):
         return as_json(head | {"object": "chat.completion", "choices": [choice], "usage": tokens})
     head |= {"object": "chat.completion.chunk"}
     chunks = [
-        head | {"choices": [{"index": 0, "delta": message, "finish_reason": None}]},
+        *(head | {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]} for delta in deltas),
         head | {"choices": [{"index": 0, "delta": {}, "finish_reason": finish_reason}]},
     ]
     # As in the real API, a stream reports usage only on request.
@@ -57,9 +66,37 @@ def answer(request, reply, usage):
     return as_events([*chunks, "[DONE]"])
 
 
+def billed_midway(usage):
+    return None
+
+
 def error(request, status):
-    kind, code, message = ERRORS.get(status, ERRORS[400 if status < 500 else 500])
-    return as_json({"error": {"message": message, "type": kind, "param": None, "code": code}}, status)
+    return failure(status, *ERRORS.get(status, ERRORS[400 if status < 500 else 500]))
+
+
+def trouble(request, case, seconds):
+    if case == "overflow":
+        message = (
+            "This model's maximum context length is 128000 tokens. However, your messages resulted in 140000 tokens. "
+            "Please reduce the length of the messages."
+        )
+        return failure(400, "invalid_request_error", "context_length_exceeded", message, "messages")
+    if case == "no_credit":
+        message = "You exceeded your current quota, please check your plan and billing details."
+        return failure(429, "insufficient_quota", "insufficient_quota", message)
+    if case == "rate_limit":
+        message = f"Rate limit reached for {request.model} on tokens per min (TPM). Please try again in {seconds}s."
+        return Fail(429, {"retry-after": seconds}, failure(429, "tokens", "rate_limit_exceeded", message).body)
+    limit = {"type": "usage_limit_reached", "message": "The usage limit has been reached", "plan_type": "plus"}
+    return Fail(429, body={"error": limit | {"resets_at": int(time.time()) + seconds, "resets_in_seconds": seconds}})
+
+
+def error_stream(request, body, started):
+    return as_events([body])
+
+
+def failure(status, kind, code, message, param=None):
+    return Fail(status, body={"error": {"message": message, "type": kind, "param": param, "code": code}})
 
 
 def _by_model(message, said):

@@ -7,15 +7,17 @@ import json
 import re
 import shlex
 import time
+from dataclasses import replace
 
 from . import openai_chat
-from .replies import Call, Mcp, Say, Shell, Usage, UseSkill
+from .replies import Call, MaxTokens, Mcp, Refuse, Say, Shell, Usage, UseSkill
 from .wire import as_events, as_json, new_id
 
 ROUTE = re.compile(r"/responses$")
 USAGE = Usage(input=1000, cached=700, output=50, reasoning=20)
 
 error = openai_chat.error
+billed_midway = openai_chat.billed_midway
 
 
 def conversation(body, said):
@@ -41,12 +43,8 @@ def tool_call(request, reply):
 
 def answer(request, reply, usage):
     item = _message(reply) if isinstance(reply, Say) else _call(request, reply)
-    cut_short = reply.stop_reason if isinstance(reply, Say) else None
-    response = {
-        "id": new_id("resp_"),
-        "object": "response",
-        "created_at": int(time.time()),
-        "model": request.model,
+    cut_short = "max_output_tokens" if isinstance(reply, MaxTokens) else getattr(reply, "stop_reason", None)
+    response = _started(reply.model or request.model) | {
         "status": "incomplete" if cut_short else "completed",
         "incomplete_details": {"reason": cut_short} if cut_short else None,
         "output": [item],
@@ -60,13 +58,68 @@ def answer(request, reply, usage):
     }
     if not request.body.get("stream"):
         return as_json(response)
-    return as_events(
-        [
-            {"type": "response.created", "response": response | {"status": "in_progress", "output": [], "usage": None}},
-            {"type": "response.output_item.done", "output_index": 0, "item": item},
-            {"type": f"response.{response['status']}", "response": response},
+    events = [
+        _created(response),
+        *(event | {"output_index": 0} for event in _item_events(item, reply)),
+        {"type": f"response.{response['status']}", "response": response},
+    ]
+    return as_events(event | {"sequence_number": number} for number, event in enumerate(events))
+
+
+def trouble(request, case, seconds):
+    if case != "overflow":
+        return openai_chat.trouble(request, case, seconds)
+    message = "Your input exceeds the context window of this model. Please adjust your input and try again."
+    failure = openai_chat.failure(400, "invalid_request_error", "context_length_exceeded", message, "input")
+    return replace(failure, in_stream=True)
+
+
+def error_stream(request, body, started):
+    response, said = _started(request.model), body["error"]
+    failed = response | {
+        "status": "failed",
+        "error": {"code": said.get("code") or said["type"], "message": said["message"]},
+    }
+    events = [{"type": "response.failed", "response": failed}]
+    return as_events(events if started else [_created(response), *events])
+
+
+def _started(model):
+    response = {"id": new_id("resp_"), "object": "response", "created_at": int(time.time()), "model": model}
+    return response | {"status": "in_progress", "error": None, "output": [], "usage": None}
+
+
+def _created(response):
+    nothing_yet = {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
+    return {"type": "response.created", "response": response | nothing_yet}
+
+
+def _item_events(item, reply):
+    if item["type"] == "message":
+        [part] = item["content"]
+        key = "text" if "text" in part else "refusal"
+        empty = {"content": []}
+        events = [
+            {"type": "response.content_part.added", "part": part | {key: ""}},
+            *_deltas(part["type"], key, part[key], reply),
+            {"type": "response.content_part.done", "part": part},
         ]
-    )
+        events = [event | {"content_index": 0} for event in events]
+    elif item["type"] == "tool_search_call":
+        empty, events = {}, []
+    else:
+        key = "input" if "input" in item else "arguments"
+        empty, events = {key: ""}, _deltas(f"{item['type']}_{key}", key, item[key], reply)
+    return [
+        {"type": "response.output_item.added", "item": item | empty | {"status": "in_progress"}},
+        *(event | {"item_id": item["id"]} for event in events),
+        {"type": "response.output_item.done", "item": item},
+    ]
+
+
+def _deltas(name, key, text, reply):
+    deltas = [{"type": f"response.{name}.delta", "delta": piece} for piece in reply.split(text)]
+    return [*deltas, {"type": f"response.{name}.done", key: text}]
 
 
 def _input(body):
@@ -79,6 +132,8 @@ def _by_model(item):
 
 def _message(reply):
     content = [{"type": "output_text", "text": reply.text, "annotations": []}]
+    if isinstance(reply, Refuse) and not reply.stop_reason:
+        content = [{"type": "refusal", "refusal": reply.text}]
     return {"type": "message", "id": new_id("msg_"), "role": "assistant", "status": "completed", "content": content}
 
 

@@ -3,10 +3,14 @@
 import json
 import uuid
 from dataclasses import dataclass, field
+from urllib.parse import parse_qs, urlsplit
+
+from .replies import Break, Stall
 
 
 @dataclass(frozen=True)
 class Request:
+    host: str  # as in the Host header: "api.anthropic.com" or "127.0.0.1:4000"
     path: str
     headers: dict = field(repr=False)
     body: dict = field(repr=False)
@@ -19,12 +23,27 @@ class Request:
     def text(self):
         return text_of(self.body)
 
+    @property
+    def streams(self):
+        return bool(self.body.get("stream")) or any(
+            mark in self.path for mark in (":streamGenerateContent", "/invoke-with-response-stream")
+        )
+
+    @property
+    def keys(self):
+        """Every key or token that it carries, wherever an API takes one."""
+        names = ("authorization", "x-api-key", "x-goog-api-key", "api-key")
+        in_headers = {self.headers.get(name, "").removeprefix("Bearer ") for name in names}
+        return {*in_headers, *parse_qs(urlsplit(self.path).query).get("key", [])} - {""}
+
 
 @dataclass(frozen=True)
 class Response:
-    content: bytes
+    content: bytes | list[bytes]  # a list is a stream, with a chunk for each event
     headers: dict
     status: int = 200
+    seconds: float = 0  # that sending it takes
+    then: Stall | Break | None = None  # in place of a stream's proper end
 
 
 def text_of(value):
@@ -47,9 +66,11 @@ def as_json(body, status=200, headers=None):
 
 def as_events(events):
     """Server-sent events. One with a `type` is named after it; a string is sent as it is."""
-    lines = []
-    for event in events:
-        if isinstance(event, dict) and "type" in event:
-            lines.append(f"event: {event['type']}\n")
-        lines.append(f"data: {event if isinstance(event, str) else json.dumps(event)}\n\n")
-    return Response("".join(lines).encode(), {"content-type": "text/event-stream"})
+    return Response([_event(event).encode() for event in events], {"content-type": "text/event-stream"})
+
+
+def _event(event):
+    if isinstance(event, str):
+        return f"data: {event}\n\n"
+    name = f"event: {event['type']}\n" if "type" in event else ""
+    return f"{name}data: {json.dumps(event)}\n\n"
