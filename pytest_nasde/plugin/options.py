@@ -33,7 +33,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--nasde-target-drop", type=fraction, default=0.1, metavar="X", help="Say what catching X takes.")
     add("--nasde-by", action="append", default=[], metavar="KEY", help="Break the comparison down by task metadata.")
     add("--nasde-reuse", action="store_true", help="Take equal trials from earlier jobs, and run only the rest.")
-    add("--nasde-max-cost", type=amount, metavar="USD", help="Start nothing more once this is spent.")
+    add("--nasde-max-cost", type=amount, metavar="USD", help="The most that the run should spend.")
     add("--nasde-ablate", action="store_true", help="Also run each variant without each of its parts.")
     add("--nasde-html", type=name, metavar="PATH", help="Write a report as one offline page.")
     add("--nasde-markdown", type=name, metavar="PATH", help="Write a report for a pull request or job summary.")

@@ -25,6 +25,7 @@ class Earlier(NamedTuple):
     fingerprints: dict[str, Any]
     duration_sec: float
     cost_usd: float | None
+    model: str | None
 
     @property
     def record_name(self) -> str:
@@ -46,7 +47,7 @@ def trials_before(job: Job, jobs: int | None = None) -> Iterator[Earlier]:
                 named = (record["task"], record["variant"], record["started_at"])
                 figures = (record["fingerprints"], record["duration_sec"], record["cost_usd"])
                 state: Any = "unjudged" if is_open else "error" if record["outcome"] == "error" else "judged"
-                yield Earlier(str(folder), *named, state, *figures)
+                yield Earlier(str(folder), *named, state, *figures, record["agent"].get("model"))
 
 
 def passes_beside(trial_folder: Path, fingerprints: Fingerprints) -> list[Path]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
+from pytest_nasde.errors import Fault
 from pytest_nasde.results.plan import JobPlan, PlannedTrial
 from pytest_nasde.results.store import Job, Trial
 from pytest_nasde.results.summary import grouped
@@ -54,10 +55,16 @@ def merge(jobs: Iterable[Job]) -> Merged:
         for pair, own in grouped(reversed(unfilled), lambda trial: (trial.variant, trial.task)).items()
         for trial in own[: max(0, wanted[pair] - len(distinct.get(pair, [])))]
     ]
+    # The budget cuts the longest trials, so leaving them out like other errors would flatter the rest.
+    cut = [
+        PlannedTrial(task=own.task, variant=own.variant, attempt=own.attempt, skipped="budget", reason=reason)
+        for own in (trial.record for trial in trials)
+        if own.error and own.error.kind == Fault.BUDGET and (reason := own.error.message.partition("\n")[0])
+    ]
     planned = (name for plan in plans.values() for name in plan.variants)
     variants = list(dict.fromkeys([*planned, *(trial.record.variant for trial in trials)]))
     trials.sort(key=lambda trial: variants.index(trial.record.variant))
-    return Merged(trials, missing[::-1], declined, plans, variants)
+    return Merged(trials, [*cut, *missing[::-1]], declined, plans, variants)
 
 
 def _implied_plan(trials: Sequence[Trial]) -> JobPlan:

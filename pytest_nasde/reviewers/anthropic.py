@@ -67,6 +67,9 @@ class AnthropicReviewer:
         messages: list[dict[str, Any]] = [{"role": "user", "content": [brief]}]
         asks_left, may_explore = ASKS_AGAIN, True
         while True:
+            if fault := question.over_budget():
+                answer.fault = fault
+                return
             reply = self._request(client, question, messages, may_explore=may_explore)
             tokens = request_tokens(reply.usage.model_dump())
             answer.calls.append(ModelCall(model=self._billed_as(reply), tokens=tokens))

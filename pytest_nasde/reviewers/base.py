@@ -26,6 +26,8 @@ class Question:
     """What is wrong with an answer. A reviewer asks its model again, up to `ASKS_AGAIN` times."""
     report: Callable[[Sequence[ModelCall]], None] = lambda calls: None
     """To be called with all calls so far after each one. The first lets the other repetitions start."""
+    over_budget: Callable[[], InfrastructureError | None] = lambda: None
+    """To be called before each request. An error that it gives is the answer's fault."""
 
 
 @dataclass

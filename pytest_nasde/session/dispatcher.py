@@ -1,8 +1,9 @@
 """Has each trial of a run reused, run or skipped, once, whichever test or worker asks for it first."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 from pytest_nasde.benchmark.loading import Benchmark
@@ -12,8 +13,10 @@ from pytest_nasde.results.history import Earlier
 from pytest_nasde.results.plan import JobPlan, Skip
 from pytest_nasde.results.records import Failure, Fingerprints
 from pytest_nasde.results.store import RESULT, UNJUDGED, Job, Trial
+from pytest_nasde.results.summary import grouped
 from pytest_nasde.session import reuse
-from pytest_nasde.session.budget import why_closed
+from pytest_nasde.session.budget import Budget, NoRoom
+from pytest_nasde.session.costs import Costs, Needs
 from pytest_nasde.session.options import Options
 from pytest_nasde.session.plan import Slot
 from pytest_nasde.trial.identity import fingerprints_of
@@ -21,11 +24,12 @@ from pytest_nasde.trial.judging.outcome import conclude
 from pytest_nasde.trial.recording import add_up_usage, new_record
 from pytest_nasde.trial.runner import Runner, reviewed
 from pytest_nasde.trial.spec import TrialSpec
-from pytest_nasde.trial.status import Status
+from pytest_nasde.trial.status import LIMIT, Status
 
 _RUNNING = Key[None]("running")
 _REFUSED = Key[str]("refused trial")
 _SKIPPED = Key[tuple[str, Skip, str]]("skipped")
+_SLOTS = Key[list[Slot]]("slots")
 
 
 class Skipped(Exception):
@@ -37,8 +41,15 @@ class Dispatcher:
     options: Options
     state: RunState
     benchmarks: dict[Path, Benchmark]
+    planned_spec: Callable[[Slot], TrialSpec]
+    """As the files and options have it, whatever a fixture may replace."""
     _offers: dict[Job, reuse.Offers] = field(default_factory=dict)
     _unstored: dict[Path, Trial] = field(default_factory=dict)
+
+    def begin(self, slots: Sequence[Slot]) -> None:
+        if self.options.max_cost is not None:
+            self.state.put(LIMIT, self.options.max_cost)
+            self.state.put(_SLOTS, list(slots))
 
     def trial_in(self, folder: Path, make_spec: Callable[[], TrialSpec]) -> Trial:
         with self.state.lock(_RUNNING.of(folder)):
@@ -87,14 +98,46 @@ class Dispatcher:
 
     def _reuse_or_run(self, spec: TrialSpec) -> Trial:
         prints, earlier = self._claim(spec) if self.options.reuse else (None, None)
-        reason = why_closed(self.state, self.options.max_cost)
-        if reason and not (earlier and _is_free(earlier, spec)):
-            self.skip(spec.folder, "budget", reason)
-            raise Skipped(reason)
-        if not earlier:
-            return Runner(spec, prints=prints).run()
-        copy = reuse.copy_into_job(earlier, spec)
-        return reviewed(copy, spec) if earlier.state == "judged" else Runner(spec, copy.record, prints).run()
+
+        def work() -> Trial:
+            if not earlier:
+                return Runner(spec, prints=prints).run()
+            copy = reuse.copy_into_job(earlier, spec)
+            return reviewed(copy, spec) if earlier.state == "judged" else Runner(spec, copy.record, prints).run()
+
+        if self.options.max_cost is None or not (needs := self._costs.needs(spec, earlier)):
+            return work()
+        budget = Budget(self.state, self.options.max_cost, self._costs, self._is_to_come)
+        try:
+            return budget.spend_on(spec, needs, self._needs_of_other_arms(spec, needs), work)
+        except NoRoom as error:
+            if not (reason := self.state.get(_REFUSED.of(spec.folder))):
+                self.skip(spec.folder, "budget", reason := str(error))
+            raise Skipped(reason) from None
+
+    @cached_property
+    def _costs(self) -> Costs:
+        return Costs(self.state)
+
+    @cached_property
+    def _heats(self) -> dict[tuple[str, str, int], list[Slot]]:
+        slots = map(Slot._make, self.state.get(_SLOTS) or [])
+        return grouped(slots, lambda slot: (slot.root, slot.task, slot.attempt))
+
+    def _is_to_come(self, folder: str) -> bool:
+        return not Path(folder, RESULT).exists() and self.state.get(_REFUSED.of(folder)) is None
+
+    def _needs_of_other_arms(self, spec: TrialSpec, own: Needs) -> dict[str, Needs]:
+        found = {}
+        for slot in self._heats.get((str(spec.task.project.root), spec.task.name, spec.attempt), []):
+            if slot.folder != str(spec.folder) and self._is_to_come(slot.folder):
+                # If only a fixture can supply its parts, it is taken to be like this one.
+                found[slot.folder] = own
+                with suppress(ConfigError, InfrastructureError):
+                    other = self.planned_spec(slot)
+                    earlier = self._claim(other)[1] if self.options.reuse and slot.arm == slot.variant else None
+                    found[slot.folder] = self._costs.needs(other, earlier)
+        return {folder: needs for folder, needs in found.items() if needs}
 
     def _claim(self, spec: TrialSpec) -> tuple[Fingerprints | None, Earlier | None]:
         # What keeps a trial from being fingerprinted will be its error when it runs.
@@ -104,8 +147,3 @@ class Dispatcher:
             prints = fingerprints_of(spec, spec.agent.plan(spec.task, spec.variant))
             return prints, self._offers[spec.job].claim(spec, prints)
         return None, None
-
-
-def _is_free(earlier: Earlier, spec: TrialSpec) -> bool:
-    """Whether it can be reused with nothing left to ask a reviewer."""
-    return not spec.reviewing or (earlier.state == "judged" and not spec.reviewing.missing(earlier.load()))

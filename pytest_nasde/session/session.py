@@ -33,7 +33,8 @@ from pytest_nasde.sandboxes.base import SandboxFactory
 from pytest_nasde.sandboxes.cleanup import sweep
 from pytest_nasde.sandboxes.registry import choose_sandbox
 from pytest_nasde.session import reuse
-from pytest_nasde.session.budget import forecast_line, overspending
+from pytest_nasde.session.budget import overspending
+from pytest_nasde.session.costs import forecast_line
 from pytest_nasde.session.dispatcher import Dispatcher, Skipped
 from pytest_nasde.session.inputs import load_benchmarks, only_benchmark_at
 from pytest_nasde.session.options import Options
@@ -43,7 +44,6 @@ from pytest_nasde.session.preflight import Preflight, check_design, check_output
 from pytest_nasde.trial.review import Reviewing
 from pytest_nasde.trial.setup import built_marker
 from pytest_nasde.trial.spec import TrialSpec
-from pytest_nasde.trial.status import LIMIT
 
 
 class Session:
@@ -115,7 +115,7 @@ class Session:
 
     @cached_property
     def dispatcher(self) -> Dispatcher:
-        return Dispatcher(self.options, self.state, self.benchmarks)
+        return Dispatcher(self.options, self.state, self.benchmarks, self._planned_spec)
 
     def __enter__(self) -> Self:
         return self
@@ -182,8 +182,7 @@ class Session:
                     f"{shown(job.folder.parent)}: {error.strerror}; choose another --nasde-jobs-dir"
                 ) from None
         self._plans, self.slots = plans, wanted
-        if self.options.max_cost is not None:
-            self.state.put(LIMIT, self.options.max_cost)
+        self.dispatcher.begin(wanted)
         if wanted:
             for dead in RunState.dead_runs():
                 _sweep_quietly(dead)
@@ -232,6 +231,11 @@ class Session:
         for benchmark in self.benchmarks.values():
             benchmark.project.frozen.shared_in = self.state.folder
         return pickle.dumps(self)
+
+    def _planned_spec(self, slot: Slot) -> TrialSpec:
+        benchmark = self.benchmarks[Path(slot.root)]
+        case = Case(benchmark.tasks[slot.task], benchmark.variants[slot.variant], slot.attempt)
+        return replace(self._spec(case, None, Path(slot.folder)), variant=replace(case.variant, name=slot.arm))
 
     def _spec(self, case: Case, brought: Parts | None, folder: Path) -> TrialSpec:
         task, variant, options = case.task, case.variant, self.options

@@ -4,9 +4,9 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from functools import cached_property
+from functools import cached_property, partial
 
 from pytest_nasde.agents.registry import traits_named
 from pytest_nasde.benchmark.checks import LlmCheck
@@ -20,12 +20,13 @@ from pytest_nasde.results.records import CheckResult, ModelCall, ReviewRecord, T
 from pytest_nasde.results.store import Trial
 from pytest_nasde.reviewers import brief
 from pytest_nasde.reviewers.answers import Reading, answer_schema
-from pytest_nasde.reviewers.base import Question, Reviewer, Setup
+from pytest_nasde.reviewers.base import Answer, Question, Reviewer, Setup
 from pytest_nasde.trial.judging.checks import llm
 from pytest_nasde.trial.judging.checks.results import CheckAnswer, result_of
 from pytest_nasde.trial.judging.outcome import conclude, mark_unanswered
 from pytest_nasde.trial.recording import failure_of
 from pytest_nasde.trial.redaction import Redactor
+from pytest_nasde.trial.status import over_budget
 
 ReportCalls = Callable[[Sequence[ModelCall]], None]
 
@@ -84,6 +85,11 @@ class Reviewing:
     def add_prices(self, calls: Sequence[ModelCall]) -> None:
         for call in calls:
             call.cost_usd = price(call, self.task.project.prices, asked_for=self.reviewer.model)
+
+    def ask(self, question: Question) -> Answer:
+        if fault := over_budget(self.run):
+            return Answer(fault=fault)
+        return self.reviewer.ask(replace(question, over_budget=partial(over_budget, self.run)))
 
     def missing(self, trial: Trial) -> int:
         """How many reviews and answers are still to be paid for."""
@@ -160,7 +166,7 @@ class Reviewing:
         with self.open_material(trial) as work:
             prompt = llm.prompt_for(check, work, trial.record.agent.reply)
             question = Question(self.system_prompt, prompt, llm.SCHEMA, work.workspace, self.run, llm.complaints, spend)
-            answer = self.reviewer.ask(question)
+            answer = self.ask(question)
         spend(answer.calls)
         return llm.read_answer(answer)
 
@@ -243,7 +249,7 @@ class _Round:
         schema = answer_schema(rubric.for_model)
         prompt = brief.scoring_prompt(rubric, work, schema)
         question = Question(reviewing.system_prompt, prompt, schema, workspace, reviewing.run, complaints, spend)
-        answer = reviewing.reviewer.ask(question)
+        answer = reviewing.ask(question)
         spend(answer.calls)
         reading = Reading(answer.data, rubric.for_model, workspace)
         if reading.faults:

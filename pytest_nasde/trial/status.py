@@ -67,6 +67,10 @@ class Status:
             if activity:
                 self._add_to_journal(now)
 
+    def cost_usd(self) -> float:
+        entry = self._run.get(self._key)
+        return entry["cost_usd"] if entry else 0
+
     def calls(self) -> list[ModelCall]:
         """Those of a trial that has not ended."""
         entry, found = self._run.get(self._key), {}

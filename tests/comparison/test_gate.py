@@ -166,9 +166,9 @@ def paid(bench, model):
 
 
 def test_the_budget_counts_agent_and_reviewer_and_reuse_pays_only_for_the_rest(paid, model):
-    result = paid.run("arm", "--nasde-attempts=4", "--nasde-max-cost=1.5")
+    result = paid.run("arm", "--nasde-attempts=4", "--nasde-max-cost=2.7")
     assert (result.code, [case.outcome for case in result.cases]) == (1, ["passed"] * 2 + ["skipped"] * 2), result
-    assert "the budget of $1.50 is spent; the run cost $2.00, $0.50 over it" in result.output
+    assert "$2.70 has too little left for the next trial, at about $1.00; the run cost $2.00." in result.output
     assert "about $3.00 and" in paid.run("arm", "--nasde-attempts=3", "--co").output
 
     before = len(model.requests)
@@ -178,9 +178,10 @@ def test_the_budget_counts_agent_and_reviewer_and_reuse_pays_only_for_the_rest(p
 
 
 def test_the_budget_holds_across_workers(paid):
-    result = paid.run("arm", "--nasde-attempts=8", "--nasde-max-cost=0.5", "-n", "2")
+    result = paid.run("arm", "--nasde-attempts=8", "--nasde-max-cost=0.95", "-n", "2")
     assert result.code == 1
-    assert [trial.score for trial in result.trials] in ([0.5], [0.5, 0.5])
+    assert [trial.score for trial in result.trials] == [0.5]
+    assert "the budget of $0.95 is spent; the run cost $1.00, $0.0500 over it" in result.output
 
 
 def test_a_budget_refuses_a_model_without_a_price(paid):
