@@ -12,10 +12,8 @@ from pytest_nasde.agents import install
 from pytest_nasde.agents.aider import install as aider_install
 from pytest_nasde.agents.aider.stream import AiderStream
 from pytest_nasde.agents.base import AgentRun, AgentSession, Plan
-from pytest_nasde.agents.cli import CliAgent, Login
-from pytest_nasde.agents.credentials import ANTHROPIC, GOOGLE, OPENAI, Maker, first_set
 from pytest_nasde.agents.events import JsonLines
-from pytest_nasde.agents.models import named_urls
+from pytest_nasde.agents.providers import AnyModelAgent, Model
 from pytest_nasde.benchmark.equipment.gathering import Equipment
 from pytest_nasde.benchmark.files import read_file
 from pytest_nasde.benchmark.task import Task
@@ -24,27 +22,6 @@ from pytest_nasde.errors import ConfigError
 from pytest_nasde.sandboxes.base import Platform, Tool
 
 _CONVENTIONS = "CONVENTIONS.md"
-_PROVIDERS = {
-    "openai": "api.openai.com",
-    "anthropic": "api.anthropic.com",
-    "gemini": "generativelanguage.googleapis.com",
-    "openrouter": "openrouter.ai",
-    "deepseek": "api.deepseek.com",
-    "xai": "api.x.ai",
-}
-_MAKERS = {
-    "openai": OPENAI,
-    "anthropic": ANTHROPIC,
-    "gemini": GOOGLE,
-    "openrouter": Maker("OpenRouter", "openrouter.ai", ("sk-or-",)),
-    "deepseek": Maker("DeepSeek", "deepseek.com"),
-    "xai": Maker("xAI", "x.ai", ("xai-",)),
-}
-_PROVIDER_OF = {
-    "openai": ("gpt-", "o1", "o3", "o4"),
-    "anthropic": ("claude-",),
-    "gemini": ("gemini-",),
-}
 _SETTINGS_FILES = (".aider.conf.yml", ".aider.model.settings.yml", ".aider.model.metadata.json")
 _OPTIONS = (
     "--yes-always",
@@ -64,7 +41,7 @@ _OPTIONS = (
 )
 
 
-class Aider(CliAgent):
+class Aider(AnyModelAgent):
     name = "aider"
     hides_tool_calls = True
     default_version = "0.86.2"
@@ -90,25 +67,6 @@ class Aider(CliAgent):
             context_tokens=Equipment(read).context_tokens(),
         )
 
-    def model_urls(self, variant: Variant, env: Mapping[str, str]) -> Sequence[str]:
-        return named_urls(env) or [f"https://{_PROVIDERS[_provider(variant)]}"]
-
-    def login(self, variant: Variant, host: Mapping[str, str], own: Mapping[str, str]) -> Login:
-        provider, where = _provider(variant), variant.where
-        if provider not in _PROVIDERS:
-            raise ConfigError(
-                f"{where}: model: should start with one of {', '.join(f'{name}/' for name in _PROVIDERS)}; "
-                "for any other service use openai/ and set OPENAI_API_BASE"
-            )
-        key, base, alias = (f"{provider.upper()}_{end}" for end in ("API_KEY", "API_BASE", "BASE_URL"))
-        if not (secret := (own.get(key) or host.get(key, "")).strip()):
-            raise ConfigError(f"{where}: aider has no login; set {key} in the environment or in .env")
-        url = first_set(own, base, alias) or first_set(host, base, alias)
-        if not own.get(key):
-            meant_for = first_set(host, base, alias, f"GOOGLE_{alias}")
-            _MAKERS[provider].check(where, key, secret, meant_for=meant_for, to=url)
-        return Login({key: secret, **({base: url, alias: url} if url else {})}, frozenset({secret}))
-
     def check_download(self, variant: Variant, version: str) -> None:
         if not aider_install.installer() and not install.is_downloaded(f"aider-{version}-"):
             raise ConfigError(f"{variant.where}: {aider_install.NO_INSTALLER}")
@@ -118,7 +76,7 @@ class Aider(CliAgent):
         return [Tool(self.name, install.downloaded(key, partial(aider_install.install_aider, version, platform)))]
 
     def run(self, session: AgentSession) -> AgentRun:
-        config, home, model = session.variant.config, f"{session.private}/aider", _full_name(session.variant)
+        config, home, model = session.variant.config, f"{session.private}/aider", Model.of(session.variant)
         prompt, staged = session.task.instruction, [file.path for file in session.plan.workspace]
         session.write(
             {
@@ -149,7 +107,7 @@ class Aider(CliAgent):
 
     def _setting_problems(self, variant: Variant) -> list[str]:
         problems = super()._setting_problems(variant)
-        if variant.config.reasoning_effort and (provider := _provider(variant)) in {"anthropic", "gemini"}:
+        if variant.config.reasoning_effort and (provider := Model.of(variant).provider) in {"anthropic", "gemini"}:
             problems.append(
                 f"{variant.where}: reasoning_effort: aider cannot pass it to {provider}; "
                 "set AIDER_THINKING_TOKENS in [env] instead"
@@ -159,14 +117,3 @@ class Aider(CliAgent):
     def _equipment_problems(self, equipment: Equipment, variant: Variant) -> list[str]:
         refused = [f"{variant.where}: aider cannot use the plugin {plugin.name!r}" for plugin in equipment.plugins]
         return super()._equipment_problems(equipment, variant) + refused
-
-
-def _provider(variant: Variant) -> str:
-    return _full_name(variant).partition("/")[0]
-
-
-def _full_name(variant: Variant) -> str:
-    model = variant.config.model or ""
-    if model.startswith("google/"):
-        return f"gemini/{model.removeprefix('google/')}"
-    return next((f"{name}/{model}" for name, starts in _PROVIDER_OF.items() if model.startswith(starts)), model)
