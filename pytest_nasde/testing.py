@@ -3,10 +3,14 @@
 import os
 import random
 import secrets
+import shlex
+import socket
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import ClassVar
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -16,7 +20,7 @@ from pytest_nasde.benchmark.sources.starting_tree import pin_source
 from pytest_nasde.benchmark.task_loading import load_task
 from pytest_nasde.errors import Findings
 from pytest_nasde.host.run_state import RunState
-from pytest_nasde.sandboxes.base import Sandbox, SandboxFactory, SandboxRequest, Stop, TellsTouched, administer
+from pytest_nasde.sandboxes.base import Diverts, Sandbox, SandboxFactory, SandboxRequest, Stop, TellsTouched, administer
 from pytest_nasde.sandboxes.cleanup import sweep
 
 Start = Callable[[], Sandbox]
@@ -24,6 +28,14 @@ Start = Callable[[], Sandbox]
 STARTING_FILES = dict.fromkeys(["same", "deleted", "mode", "stealthy", "old/file"], "A")
 NOISE = random.Random(0).randbytes(3_000_000)
 ODD_NAMES = ["a b", "-rf", "é", "line\nbreak", "back\\nslash", "st*r", "'$(x)\"", "long" * 50, os.fsdecode(b"\xff")]
+_CONVERSE = """
+import socket, sys
+connection = socket.create_connection((sys.argv[1], int(sys.argv[2])))
+for message in sys.argv[3:]:
+    connection.sendall(message.encode())
+    sys.stdout.buffer.write(connection.recv(65536))
+sys.stdout.buffer.write(connection.makefile("rb").read())
+"""
 
 
 @contextmanager
@@ -40,6 +52,33 @@ def starter(factory: SandboxFactory, folder: Path) -> Iterator[Start]:
 def is_running(sandbox: Sandbox, pid_file: str) -> bool:
     pid = int(sandbox.exec(f"cat {pid_file}").stdout)
     return sandbox.exec(f"grep -q '^State:.[^ZX]' /proc/{pid}/status").exit_code == 0
+
+
+@contextmanager
+def answering(*answers: bytes) -> Iterator[tuple[int, Future[list[bytes]]]]:
+    """A port of the host's loopback that takes one connection, and the messages that it has given these answers to."""
+
+    def serve() -> list[bytes]:
+        heard = []
+        with listener.accept()[0] as connection:
+            connection.settimeout(30)
+            for answer in answers:
+                heard.append(connection.recv(65536))
+                connection.sendall(answer)
+        return heard
+
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as thread:
+        listener.settimeout(30)
+        yield listener.getsockname()[1], thread.submit(serve)
+
+
+def converse(sandbox: Sandbox, url: str, *messages: str) -> bytes:
+    """All that the address answers, when each message waits for an answer to the one before."""
+    if sandbox.exec("command -v python3").exit_code:
+        pytest.skip("the image has no python3")
+    parts = urlsplit(url)
+    arguments = shlex.join([_CONVERSE, parts.hostname or "", str(parts.port), *messages])
+    return sandbox.exec(f"python3 -c {arguments}", timeout=60).stdout
 
 
 class SandboxContract:
@@ -221,3 +260,25 @@ class SandboxContract:
             assert other.exec(f"test -e {folder.rpartition('/')[2]}").exit_code == 1
             other.close()
         assert sandbox.exec(f"test -d {folder}").exit_code == 0
+
+    @pytest.fixture
+    def diverting(self, sandbox: Sandbox) -> Diverts:
+        if not isinstance(sandbox, Diverts):
+            pytest.skip("the sandbox has no `divert`")
+        return sandbox
+
+    @pytest.mark.usefixtures("diverting")
+    def test_reaches_the_hosts_loopback(self, sandbox: Sandbox) -> None:
+        with answering(b"pong") as (port, heard):
+            url = sandbox.reach(f"http://127.0.0.1:{port}/v1?a=b")
+            assert url.endswith("/v1?a=b")
+            assert (converse(sandbox, url, "ping"), heard.result()) == (b"pong", [b"ping"])
+
+    def test_diverts_its_endpoints_to_the_gateway(self, sandbox: Sandbox, diverting: Diverts) -> None:
+        with answering(b"HTTP/1.1 200 OK\r\n\r\n", b"pong") as (port, heard):
+            variables = diverting.divert([("model.test", 443)], port, {"NO_PROXY": "model.test"})
+            assert variables["https_proxy"] == variables["HTTPS_PROXY"]
+            assert "model.test" not in variables["no_proxy"] + variables["NO_PROXY"]
+            answer = converse(sandbox, variables["https_proxy"], "CONNECT model.test:443 HTTP/1.1\r\n\r\n", "ping")
+            assert answer.startswith(b"HTTP/1.1 200") and answer.endswith(b"pong")
+            assert heard.result()[0].startswith(b"CONNECT model.test:443 ")

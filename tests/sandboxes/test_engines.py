@@ -13,7 +13,8 @@ import pytest
 from pytest_nasde.sandboxes.docker.engine import engine_address
 from pytest_nasde.sandboxes.docker.sandbox import Docker
 from pytest_nasde.testing import SandboxContract
-from tests.rig.bench import KEY, write
+from tests.rig.bench import KEY, passes_if, write
+from tests.rig.model import Say
 from tests.rig.parts import require, require_agent, require_sandbox
 
 
@@ -89,11 +90,12 @@ def test_the_current_context_over_ssh(docker_bench, tmp_path):
     assert "Permission denied (publickey)" in result.output
 
 
-def test_a_remote_engine_is_told_that_it_cannot_reach_localhost(docker_bench, model):
+def test_a_remote_engine_reaches_localhost(docker_bench, model):
     require_agent("claude")
+    model.script(Say("Finished."))
     with forwarder(engine_socket()) as port:
         docker_bench.env = {"DOCKER_HOST": f"tcp://127.0.0.1:{port}", "ANTHROPIC_API_KEY": KEY}
-        docker_bench.task()
+        docker_bench.task(test=passes_if("true"))
         docker_bench.variant(agent="claude", model="claude-sonnet-4-6", env={"ANTHROPIC_BASE_URL": model.url})
         result = docker_bench.run()
-    assert "a remote engine cannot reach port" in result.record.error.message
+    assert result.trial.passed and model.requests, result

@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 
 from pytest_nasde.agents.models import claude_urls, codex_urls, gemini_urls
 from pytest_nasde.sandboxes.base import NetworkPolicy
-from pytest_nasde.sandboxes.docker.egress_program import Proxy, is_listed
 from pytest_nasde.sandboxes.docker.engine import attachments, engine, remove_container
-from pytest_nasde.sandboxes.docker.relay import _join, loopback_address
 from pytest_nasde.sandboxes.docker.sandbox import Docker
+from pytest_nasde.sandboxes.proxy.addresses import loopback_address
+from pytest_nasde.sandboxes.proxy.program import Proxy, Route, carry, connect, is_listed
 from pytest_nasde.testing import starter
 from tests.rig.bench import KEY, passes_if
 from tests.rig.model import Say, Shell
@@ -154,8 +154,8 @@ def test_claude_reaches_a_model_on_another_host_through_the_proxy(docker_bench, 
     def pass_on(listener):
         with suppress(OSError):
             while True:
-                arguments = (listener.accept()[0], loopback_address(model.url))
-                threading.Thread(target=_join, args=arguments, daemon=True).start()
+                arguments = (listener.accept()[0], connect(loopback_address(model.url)))
+                threading.Thread(target=carry, args=arguments, daemon=True).start()
 
     require_agent("claude")
     address = outside.probe.rpartition("=")[2].partition(":")[0]
@@ -198,13 +198,11 @@ def test_an_engine_over_tcp_restricts_too(docker_bench, outside):
 
 
 def test_a_tunnel_ends_with_its_phase():
-    with socket.create_server(("127.0.0.2", 0)) as server, socket.create_server(("127.0.0.1", 0)) as entrance:
-        proxy, port = Proxy(), server.getsockname()[1]
-        proxy._neighbours = {"127.0.0.1": []}
-        threading.Thread(target=proxy._accept, args=(entrance, proxy._serve), daemon=True).start()
+    with socket.create_server(("127.0.0.2", 0)) as server, closing(Proxy("127.0.0.1", connect)) as proxy:
+        port, entrance = server.getsockname()[1], ("127.0.0.1", proxy.serve(Route()))
 
         def tunnel():
-            client = socket.create_connection(entrance.getsockname(), 10)
+            client = socket.create_connection(entrance, 10)
             client.sendall(f"CONNECT 127.0.0.2:{port} HTTP/1.1\r\n\r\n".encode())
             return closing(client)
 

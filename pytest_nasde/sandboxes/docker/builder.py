@@ -2,12 +2,15 @@
 
 import os
 import re
+from functools import partial
 from pathlib import Path
 
 from pytest_nasde.errors import Fault, InfrastructureError
 from pytest_nasde.host.programs import run_program
 from pytest_nasde.sandboxes.base import SandboxRequest
+from pytest_nasde.sandboxes.docker.company import build_variables
 from pytest_nasde.sandboxes.docker.dockerfiles import with_folder_destinations
+from pytest_nasde.sandboxes.docker.egress import proxy_image_name
 from pytest_nasde.sandboxes.docker.engine import engine_problem, find_image, is_podman
 from pytest_nasde.sandboxes.ledger import note_made
 
@@ -23,12 +26,14 @@ _OLD_BUILDER_WANTS_SLASH = "the destination must be a directory and end with a /
 def build_from(
     dockerfile: str, context: Path, tag: str, request: SandboxRequest, *options: str, ignore_rules: bytes | None = None
 ) -> None:
-    with request.scratch() as scratch:
+    with request.scratch() as scratch, build_variables(request, partial(_proxy_image, request)) as proxies:
         path = scratch / "Dockerfile"
         path.write_text(dockerfile, encoding="utf-8")
         if ignore_rules is not None:
             (scratch / "Dockerfile.dockerignore").write_bytes(ignore_rules)
         builder = os.environ.get("DOCKER_BUILDKIT") or _builder_for(dockerfile)
+        # Docker keeps these arguments out of the image and of its cache's keys.
+        options = (*(f"--build-arg={name}={value}" for name, value in proxies.items()), *options)
         arguments = ("build", "--force-rm", *options, "--tag", tag, "--file", str(path), str(context))
         try:
             run_docker("building the image", request, *arguments, builder=builder)
@@ -38,6 +43,12 @@ def build_from(
             path.write_text(with_folder_destinations(dockerfile), encoding="utf-8")
             run_docker("building the image", request, *arguments, builder=builder)
     note_made("image", tag, request.job, (find_image(tag) or {}).get("Id"))
+
+
+def _proxy_image(request: SandboxRequest) -> str:
+    if not find_image(name := proxy_image_name(request)):
+        run_docker(f"pulling {name}", request, "pull", "--quiet", "--", name)
+    return name
 
 
 def _builder_for(dockerfile: str) -> str:

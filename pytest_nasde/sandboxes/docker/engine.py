@@ -112,6 +112,17 @@ def is_local() -> bool:
         return engine_address().is_local
 
 
+def client_proxies() -> dict[str, str]:
+    """The variables that the docker command gives containers, from `proxies` in its config.json."""
+    from docker.utils.config import load_general_config
+
+    if not (proxies := load_general_config().get("proxies")):
+        return {}
+    with engine():
+        own = proxies.get(engine_address().url.replace("http+unix://", "unix://")) or proxies.get("default") or {}
+    return {f"{kind}_proxy": own[f"{kind}Proxy"] for kind in ("http", "https", "no") if own.get(f"{kind}Proxy")}
+
+
 def is_podman() -> bool:
     with engine() as api:
         return any("podman" in part["Name"].lower() for part in api.version().get("Components") or ())

@@ -1,123 +1,89 @@
-"""One trial's networks.
+"""One trial's networks, and its way to the host.
 
 Those of a restricted task have no route out, and the host has no address on them. The egress proxy is the one way out,
-except in a public phase, when each container joins the default bridge as well.
+except in a public phase, when each container joins the default bridge as well. Other tasks get a proxy only once they
+need one: to reach the host's loopback, or to stand in front of the user's own.
 """
 
-import json
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
-from importlib.resources import files
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
 from pytest_nasde.benchmark.task_file import MAIN
 from pytest_nasde.errors import Fault, InfrastructureError
-from pytest_nasde.host.programs import last_lines
 from pytest_nasde.host.run_state import Key
 from pytest_nasde.sandboxes.base import NetworkPolicy, SandboxRequest, baseline, is_restricted, network_modes
 from pytest_nasde.sandboxes.docker.base_images import pulled_image
+from pytest_nasde.sandboxes.docker.company import containers_route, needs_front
 from pytest_nasde.sandboxes.docker.compose.project import Compose
+from pytest_nasde.sandboxes.docker.egress import (
+    ProxyContainer,
+    is_on_another_network,
+    leads_here,
+    proxy_image_name,
+    run_once,
+    subnet_of,
+)
 from pytest_nasde.sandboxes.docker.engine import (
     RUN_LABEL,
     TRIAL_LABEL,
     attachments,
-    channel,
     engine,
+    is_local,
     is_podman,
     remove_labelled,
 )
-from pytest_nasde.sandboxes.docker.relay import Relays, loopback_address, port_of, redirected
-from pytest_nasde.sandboxes.shell import STDOUT, Channel
+from pytest_nasde.sandboxes.proxy.addresses import (
+    exempting,
+    in_both_cases,
+    loopback_address,
+    overlaid,
+    port_of,
+    proxy_settings,
+    proxy_variables,
+    redirected,
+    route_of,
+    route_variables,
+)
+from pytest_nasde.sandboxes.proxy.program import Proxy, Route
 
 _CLOSES_NETWORKS = Key[bool]("closes networks")
+_BRIDGE_LEADS_HERE = Key[bool]("bridge leads here")
 
 _NO_HOST_ADDRESS = {"com.docker.network.bridge.inhibit_ipv4": "true"}
-_PROXY_IMAGE = "python:3.12-slim"
-
-
-class EgressProxy:
-    """The container that stands between a restricted trial and the outside."""
-
-    PORT = 3128
-
-    def __init__(self) -> None:
-        self.container = ""
-        self.addresses: dict[str, str] = {}
-        """Its own, by network."""
-        self._channel: Channel | None = None
-
-    def start(self, request: SandboxRequest, labels: dict[str, str], neighbours: Mapping[str, Sequence[str]]) -> None:
-        """`neighbours` has the names of the services on each of the trial's networks."""
-        image = pulled_image(request.task.project.environ.get("NASDE_GATE_IMAGE") or _PROXY_IMAGE, request)
-        program = files(__package__).joinpath("egress_program.py").read_text(encoding="utf-8")
-        host = {
-            "AutoRemove": True,
-            "NetworkMode": "bridge",
-            "LogConfig": {"Type": "none"},
-            "CapDrop": ["ALL"],
-            "CapAdd": ["NET_BIND_SERVICE"],
-            "Sysctls": {"net.ipv4.ip_forward": "0"},
-        }
-        settings = {"Image": image["Id"], "Entrypoint": ["python3", "-uIc", program], "Cmd": [], "User": "0"}
-        settings |= {"Labels": labels, "OpenStdin": True, "StdinOnce": True, "HostConfig": host}
-        with engine() as api:
-            self.container = api.create_container_from_config(settings)["Id"]
-            streams = {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1}
-            self._channel = channel(api.attach_socket(self.container, streams))
-            api.start(self.container)
-            for network in neighbours:
-                api.connect_container_to_network(self.container, network)
-        joined = attachments(self.container)
-        self.addresses = {network: joined[network]["IPAddress"] for network in neighbours}
-        self._ask("listen", self.PORT, {self.addresses[network]: names for network, names in neighbours.items()})
-
-    def apply(self, policy: NetworkPolicy) -> None:
-        """Also cuts every connection, and ends every `forward`."""
-        endpoints = [(urlsplit(url).hostname, port_of(url)) for url in policy.model_urls if not loopback_address(url)]
-        hosts = policy.allowed_hosts if policy.mode == "allowlist" else ()
-        self._ask("apply", policy.mode == "public", hosts, endpoints)
-
-    def forward(self, target: tuple[str, int]) -> int:
-        """A port of the proxy that leads to `target`."""
-        return int(self._ask("forward", *target))
-
-    def close(self) -> None:
-        if self._channel:
-            self._channel.close()
-
-    def _ask(self, *order: object) -> Any:
-        assert self._channel
-        answer, complaint = b"", b""
-        with engine():
-            self._channel.write(json.dumps(order).encode() + b"\n")
-            for stream, data in self._channel.outputs[0]:
-                if stream != STDOUT:
-                    complaint += data
-                elif (answer := answer + data).endswith(b"\n"):
-                    return json.loads(answer)
-        raise InfrastructureError(Fault.ENGINE, f"the egress proxy has ended: {last_lines(complaint, 3)}")
+_EGRESS_PORT = 3128
 
 
 class Networks:
-    def __init__(self, request: SandboxRequest, compose: Compose) -> None:
+    def __init__(self, request: SandboxRequest, compose: Compose, run_in_main: Callable[[str], object]) -> None:
         self.project = f"nasde-{secrets.token_hex(8)}"
         self.labels = {RUN_LABEL: request.run.id, TRIAL_LABEL: self.project}
         self.names: dict[str, str] = {}
         self.is_restricted = is_restricted(request.task)
         self._request, self._compose, self._modes = request, compose, network_modes(request.task)
+        self._run_in_main = run_in_main
         self._policy = NetworkPolicy("no-network" if self.is_restricted else "public")
+        self._company = containers_route(request.task.project)
         self._containers: Mapping[str, str] = {}
-        self._egress: EgressProxy | None = None
-        self._relays = Relays()
+        self._proxy: Proxy | ProxyContainer | None = None
+        self._addresses: dict[str, str] = {}
+        """Where each of the compose file's networks finds the proxy."""
+        self._shared_port = 0
+        """The proxy's port for every service, if it has one."""
+        self._forwards: dict[tuple[str, int], int] = {}
 
-    def create(self) -> None:
-        needs_gate = self.is_restricted and self._modes != {"no-network"}
-        if self._request.task.compose_file or needs_gate:
+    def create(self, image: str) -> None:
+        needs_egress = self.is_restricted and self._modes != {"no-network"}
+        if self._request.task.compose_file or needs_egress:
             self._create_networks()
-        if needs_gate:
+        if needs_egress:
             self._open_egress()
+        elif not self.is_restricted and needs_front(self._company):
+            self._open_front(image)
 
     def main_settings(self) -> dict[str, Any]:
         """For its `HostConfig`."""
@@ -135,35 +101,56 @@ class Networks:
             self._join_main(leaving=self.names[self._networks_of(MAIN)[0]])
         self.use(baseline(self._request.task))
 
+    def have_started(self) -> None:
+        """The services have their addresses only now."""
+        if self._shared_port and not self.is_restricted:
+            self._admit()
+
     def resolvers(self, service: str) -> list[str]:
         """Left alone, the engine would pass on any question, and names can carry data."""
-        return [self._egress_address(service) if self._egress else "127.0.0.1"]
+        return [self._proxy_address(service) if self._proxy else "127.0.0.1"]
 
-    def lasting_variables(self, service: str) -> dict[str, str]:
-        """For what a container starts by itself."""
-        return self._proxy_variables(service) if "allowlist" in self._modes else {}
+    def lasting_variables(self, service: str, own: Mapping[str, str]) -> dict[str, str]:
+        """For what a container starts by itself: its `own`, and ours where those leave room."""
+        return overlaid(
+            self._shared_variables(service) if "allowlist" in self._modes else self._company_variables(service), own
+        )
 
-    def phase_variables(self) -> dict[str, str]:
-        """For a command in `main`."""
-        return self._proxy_variables(MAIN) if self._policy.mode != "public" else {}
+    def command_variables(self, lasting: Mapping[str, str], own: Mapping[str, str]) -> dict[str, str]:
+        """For a command in `main`, whose container has the `lasting` ones."""
+        if self._policy.mode != "public":
+            return {**self._shared_variables(MAIN), **own}
+        variables = overlaid(proxy_settings(lasting), own) if self._company.proxies and proxy_settings(own) else {**own}
+        settings = proxy_settings(lasting, variables)
+        if self._forwards and route_of(settings).proxies:
+            # No other proxy could find the addresses that `reach` has given.
+            variables |= in_both_cases({"no_proxy": exempting(settings.get("no_proxy", ""), self._proxy_address(MAIN))})
+        return variables
 
     def use(self, policy: NetworkPolicy) -> None:
         policy = replace(policy, allowed_hosts=tuple(policy.allowed_hosts), model_urls=tuple(policy.model_urls))
         if policy.mode not in self._modes:
             raise InfrastructureError(Fault.SETUP, f"the sandbox was not made for network_mode {policy.mode}")
-        if not self.is_restricted or policy == self._policy:
+        if not self.is_restricted:
             return
-        if policy.model_urls and not self._egress:
+        if self._proxy and self._forwards:
+            self._proxy.end_forwards()
+            self._forwards.clear()
+        if policy == self._policy:
+            return
+        if policy.model_urls and not self._proxy:
             self._open_egress()
-        self._relays.close()
-        if self._egress:
-            self._egress.apply(policy)
+        if self._proxy:
+            endpoints = [
+                (urlsplit(url).hostname or "", port_of(url)) for url in policy.model_urls if not loopback_address(url)
+            ]
+            hosts = policy.allowed_hosts if policy.mode == "allowlist" else ()
+            self._proxy.apply(policy.mode == "public", hosts, endpoints)
         if (policy.mode == "public") != (self._policy.mode == "public"):
             with engine() as api:
                 move = api.connect_container_to_network
                 for name, container in self._containers.items():
-                    own = self._compose.services[name].get("networks", ())
-                    if any(not self._compose.networks[key].get("internal") for key in own):
+                    if "networks" in self._compose.services[name] and self._ways_out(name):
                         (move if policy.mode == "public" else api.disconnect_container_from_network)(
                             container, "bridge"
                         )
@@ -172,22 +159,36 @@ class Networks:
     def reach(self, url: str) -> str:
         if (target := loopback_address(url)) is None:
             return url
-        if not self.is_restricted:
-            return redirected(url, *self._relays.towards(target, self._containers[MAIN]))
-        egress = self._egress or self._open_egress()
-        return redirected(
-            url, self._egress_address(MAIN), egress.forward(self._relays.towards(target, egress.container))
-        )
+        if target not in self._forwards:
+            self._forwards[target] = self._opened().forward(*target)
+        return redirected(url, self._proxy_address(MAIN), self._forwards[target])
+
+    def divert(
+        self, endpoints: Sequence[tuple[str, int]], port: int, env: Mapping[str, str], own_names: Sequence[str]
+    ) -> dict[str, str]:
+        """`env` has all of the command's variables, and `own_names` are those that only `main` can look up."""
+        proxy, only_way = self._opened(), self._policy.mode != "public"
+        address, company = self._proxy_address(MAIN), self._company
+        route = company if only_way else route_of(proxy_settings(env))
+        if self._shared_port and (shared := f"http://{address}:{self._shared_port}") in route.proxies:
+            # One hop is enough.
+            route = route._replace(
+                http_proxy=company.http_proxy if route.http_proxy == shared else route.http_proxy,
+                https_proxy=company.https_proxy if route.https_proxy == shared else route.https_proxy,
+                no_proxy=exempting(f"{route.no_proxy},{company.no_proxy}"),
+                of_host=company.of_host,
+            )
+        route = route._replace(endpoints=endpoints, gateway=port, closed=not (only_way or self._ways_out(MAIN)))
+        url, direct = f"http://{address}:{proxy.serve(route)}", [address, *self._compose.host_names, *own_names]
+        return proxy_variables(url, route, direct, only_way=only_way)
 
     def remove(self) -> None:
         """With every container and volume of the trial."""
-        self._relays.close()
-        try:
+        with ExitStack() as steps:
             if self.names:
-                remove_labelled(TRIAL_LABEL, self.project)
-        finally:
-            if self._egress:
-                self._egress.close()
+                steps.callback(remove_labelled, TRIAL_LABEL, self.project)
+            if self._proxy:
+                steps.callback(self._proxy.close)
 
     def _create_networks(self) -> None:
         if self.is_restricted and not self._request.run.once(_CLOSES_NETWORKS, _closes_networks):
@@ -200,15 +201,86 @@ class Networks:
             with engine() as api:
                 api.create_network(name, "bridge", options, internal=closed, labels=self.labels)
 
-    def _open_egress(self) -> EgressProxy:
+    def _opened(self) -> Proxy | ProxyContainer:
+        if not self._proxy and self.is_restricted:
+            self._open_egress()
+        elif not self._proxy:
+            self._open_for_main()
+        assert self._proxy
+        return self._proxy
+
+    def _open_egress(self) -> None:
         if not self.names:
             self._create_networks()
             if self._containers:
                 self._join_main(leaving="none")
-        self._egress = EgressProxy()
-        neighbours = {name: self._compose.names_on(key) for key, name in self.names.items()}
-        self._egress.start(self._request, self.labels, neighbours)
-        return self._egress
+        proxy = self._start_container()
+        proxy.admit(self._neighbours())
+        proxy.answer_names()
+        self._shared_port = proxy.serve(self._company, _EGRESS_PORT)
+
+    def _open_front(self, image: str) -> None:
+        """Before any service starts, since each is told of it then."""
+        proxy = (
+            self._start_on_host(partial(run_once, image, self.labels, self._mains_way_out())) or self._start_container()
+        )
+        proxy.apply(public=True)
+        self._shared_port = proxy.serve(self._company)
+        if self.names:
+            proxy.admit(self._neighbours(), self._subnets())
+
+    def _open_for_main(self) -> None:
+        if proxy := self._start_on_host(self._run_in_main):
+            proxy.apply(public=True)
+            self._admit()
+        else:
+            self._proxy = ProxyContainer(self._proxy_image(), self.labels, beside=self._containers[MAIN])
+            self._addresses = dict.fromkeys(self._compose.networks, "127.0.0.1")
+            self._proxy.apply(public=True)
+
+    def _start_on_host(self, run: Callable[[str], object]) -> Proxy | None:
+        if not (self._ways_out(MAIN) and is_local() and (address := subnet_of(self._mains_way_out())[1])):
+            return None
+        # A firewall can treat the default bridge and a trial's own differently.
+        if not self._request.run.once(_BRIDGE_LEADS_HERE.of(bool(self.names)), partial(leads_here, address, run)):
+            return None
+        self._proxy = Proxy(address, bars=partial(is_on_another_network, self._subnets()))
+        self._addresses = dict.fromkeys(self._compose.networks, address)
+        return self._proxy
+
+    def _start_container(self) -> ProxyContainer:
+        self._proxy = ProxyContainer(self._proxy_image(), self.labels)
+        names = self.names or {"default": "bridge"}
+        joined = self._proxy.join(list(names.values()))
+        self._addresses = {key: joined[name] for key, name in names.items()}
+        return self._proxy
+
+    def _proxy_image(self) -> str:
+        return str(pulled_image(proxy_image_name(self._request), self._request)["Id"])
+
+    def _admit(self) -> None:
+        assert self._proxy
+        joined = {name: attachments(container) for name, container in self._containers.items()}
+        own = [network["IPAddress"] for network in joined[MAIN].values()]
+        clients = self._subnets() if self._shared_port and self.names else own
+        if isinstance(self._proxy, ProxyContainer):
+            return self._proxy.admit(self._neighbours(), clients)
+        # The engine's name server answers only containers.
+        found = {
+            alias: address
+            for key in self._networks_of(MAIN)
+            for name, networks in joined.items()
+            if (address := networks.get(self.names.get(key, ""), {}).get("IPAddress"))
+            for alias in self._compose.aliases(name, key)
+        }
+        return self._proxy.admit({self._proxy_address(MAIN): found}, clients)
+
+    def _neighbours(self) -> dict[str, dict[str, str]]:
+        names_on = self._compose.names_on
+        return {address: {name: name for name in names_on(key)} for key, address in self._addresses.items()}
+
+    def _subnets(self) -> list[str]:
+        return [subnet_of(name)[0] for name in self.names.values() or ["bridge"]]
 
     def _join_main(self, leaving: str) -> None:
         with engine() as api:
@@ -222,20 +294,30 @@ class Networks:
         kind, _, other = service.get("network_mode", "").partition(":")
         return self._networks_of(other) if kind == "service" else list(service.get("networks", ()))
 
-    def _egress_address(self, service: str) -> str:
-        assert self._egress
-        return self._egress.addresses[self.names[self._networks_of(service)[0]]]
+    def _ways_out(self, service: str) -> list[str]:
+        return [key for key in self._networks_of(service) if not self._compose.networks[key].get("internal")]
 
-    def _proxy_variables(self, service: str) -> dict[str, str]:
-        if not (self._egress and self._networks_of(service)):
+    def _mains_way_out(self) -> str:
+        return self.names.get(next(iter(self._ways_out(MAIN)), ""), "bridge")
+
+    def _proxy_address(self, service: str) -> str:
+        return self._addresses[self._networks_of(service)[0]]
+
+    def _shared_variables(self, service: str) -> dict[str, str]:
+        if not (self._shared_port and self._networks_of(service)):
             return {}
-        egress = self._egress_address(service)
-        proxy, direct = (
-            f"http://{egress}:{EgressProxy.PORT}",
-            ["localhost", "127.0.0.1", egress, *self._compose.host_names],
-        )
-        variables = {"http_proxy": proxy, "https_proxy": proxy, "no_proxy": ",".join(direct)}
-        return variables | {name.upper(): value for name, value in variables.items()} | {"NODE_USE_ENV_PROXY": "1"}
+        address = self._proxy_address(service)
+        url = f"http://{address}:{self._shared_port}"
+        return proxy_variables(url, Route(), [address, *self._compose.host_names], only_way=True)
+
+    def _company_variables(self, service: str) -> dict[str, str]:
+        if not (self._company.proxies and "public" in self._modes and self._ways_out(service)):
+            return {}
+        if self.is_restricted:
+            return self._shared_variables(service)
+        own = [self._proxy_address(service)] if self._shared_port else []
+        front = f"http://{own[0]}:{self._shared_port}" if own else ""
+        return route_variables(self._company, front, [*own, *self._compose.host_names]) | {"NODE_USE_ENV_PROXY": "1"}
 
 
 def _closes_networks() -> bool:

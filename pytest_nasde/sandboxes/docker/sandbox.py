@@ -7,6 +7,7 @@ import shutil
 import subprocess
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import PurePosixPath
 from shlex import quote
 from typing import Any
@@ -17,10 +18,20 @@ from pytest_nasde.benchmark.task_file import MAIN
 from pytest_nasde.errors import ConfigError, Fault, InfrastructureError
 from pytest_nasde.host.cache import digest
 from pytest_nasde.host.run_state import Key
-from pytest_nasde.sandboxes.base import ROOT, Finished, Layout, NetworkPolicy, Sandbox, SandboxRequest, administer
+from pytest_nasde.sandboxes.base import (
+    ROOT,
+    Finished,
+    Layout,
+    NetworkPolicy,
+    OwnScript,
+    Sandbox,
+    SandboxRequest,
+    administer,
+)
 from pytest_nasde.sandboxes.docker.compose import main as compose_main
 from pytest_nasde.sandboxes.docker.compose.project import Compose, compose_of, read_compose
 from pytest_nasde.sandboxes.docker.compose.sidecars import Sidecars
+from pytest_nasde.sandboxes.docker.egress import KNOCK_SEC
 from pytest_nasde.sandboxes.docker.engine import (
     ENGINE_USED,
     RUN_LABEL,
@@ -35,6 +46,7 @@ from pytest_nasde.sandboxes.docker.volumes import platform_of, volume_mount
 from pytest_nasde.sandboxes.images import sandbox_bases, task_image
 from pytest_nasde.sandboxes.ledger import note_made
 from pytest_nasde.sandboxes.posix import ShellSandbox
+from pytest_nasde.sandboxes.proxy.addresses import proxy_settings
 from pytest_nasde.sandboxes.shell import Channel
 
 _CPUS = Key[int]("engine cpus")
@@ -44,6 +56,8 @@ KEPT_REPOSITORY = "pytest-nasde-kept"
 
 _ABOUT_GPUS = re.compile("gpu|nvidia|device", re.IGNORECASE)
 _DELETED = 2
+# An /etc/hosts that is a list of blocked sites would not fit into a variable.
+_MAX_OWN_NAMES = 100
 READY = "/dev/shm/.entrypoint-done"
 # Process 1. It starts the image's entrypoint and reaps orphans. It ends the container when the lifetime in $0 is over,
 # or as soon as our connection to its input closes, as it does if pytest is killed.
@@ -60,6 +74,7 @@ read -r _
 
 class Docker:
     name = "docker"
+    uses_gateway = True
     base_images = staticmethod(sandbox_bases)
 
     def problems(self, task: Task, *, trusted: bool, plugins: Sequence[Plugin] = ()) -> list[str]:
@@ -144,14 +159,17 @@ class DockerSandbox(ContainerSandbox):
         self._main = main
         self._entrypoint = compose_main.entrypoint_of(main, settings.get("Entrypoint") or [])
         self._lifeline: Channel | None = None
-        self._networks = Networks(request, compose)
+        self._networks = Networks(request, compose, partial(self.exec, cwd="/", user=ROOT, timeout=KNOCK_SEC))
         self._sidecars = Sidecars(request, compose, self._networks, image["Id"])
         self._services: dict[str, Sandbox] = {}
         self._first_processes: Collection[int] = ()
+        self._variables: dict[str, str] = {}
 
     def launch(self) -> None:
         self._request.run.put(ENGINE_USED, True)
-        self._networks.create()
+        self._networks.create(self._image["Id"])
+        own = {**compose_main.variables_of(self._main), **self._request.task.variables("environment").values}
+        self._variables = self._networks.lasting_variables(MAIN, own)
         settings = self._settings()
         self._request.report("starting the sandbox")
         with self._explaining_gpus():
@@ -161,6 +179,7 @@ class DockerSandbox(ContainerSandbox):
             self._sidecars.create(self.container)
             self._networks.adopt(self._sidecars.containers)
             self._sidecars.start()
+        self._networks.have_started()
         self._check_users()
         if self._request.task.config.environment.workdir:
             self.make_workdir(self._request.task.config.agent.user)
@@ -183,8 +202,8 @@ class DockerSandbox(ContainerSandbox):
             if not file.is_link and (clean := redact(file.content)) != file.content:
                 administer(self, f"cat >{quote(f'/{file.path}')}", stdin=clean)
         # An image inherits its container's settings, and these values may have come from the host.
-        names = [*self._request.task.config.environment.env, *compose_main.variables_of(self._main)]
-        blanked = [f"{variable}=" for variable in names]
+        names = {*self._request.task.config.environment.env, *self._variables}
+        blanked = [f"{variable}=" for variable in sorted(names)]
         entrypoint = (self._image.get("Config") or {}).get("Entrypoint") or []
         settings = {
             "Env": blanked,
@@ -197,10 +216,18 @@ class DockerSandbox(ContainerSandbox):
         note_made("kept image", f"{KEPT_REPOSITORY}:{name}", self._request.job, made["Id"])
 
     def exec(self, command: str, *, env: Mapping[str, str] | None = None, **options: Any) -> Finished:
-        return super().exec(command, env={**self._networks.phase_variables(), **(env or {})}, **options)
+        return super().exec(command, env=self._networks.command_variables(self._variables, env or {}), **options)
 
     def reach(self, url: str) -> str:
         return self._networks.reach(url)
+
+    def divert(self, endpoints: Sequence[tuple[str, int]], port: int, env: Mapping[str, str]) -> dict[str, str]:
+        of_image = dict(entry.partition("=")[::2] for entry in (self._image.get("Config") or {}).get("Env") or ())
+        settings = proxy_settings(of_image, self._variables, self._networks.command_variables(self._variables, env))
+        hosts = self.exec(OwnScript("cat /etc/hosts"), user=ROOT, cwd="/").stdout.decode(errors="replace")
+        names = [name for line in hosts.splitlines() for name in line.partition("#")[0].split()[1:]]
+        own_names = [name for name in names if not name.startswith("ip6-")][:_MAX_OWN_NAMES]
+        return self._networks.divert(endpoints, port, settings, own_names)
 
     def use_network(self, policy: NetworkPolicy) -> None:
         self._networks.use(policy)
@@ -242,12 +269,7 @@ class DockerSandbox(ContainerSandbox):
             host["Memory"] = host["MemorySwap"] = memory
         if environment.gpus:
             host["DeviceRequests"] = [{"Count": environment.gpus, "Capabilities": [["gpu"]]}]
-        variables = {
-            **self._networks.lasting_variables(MAIN),
-            **compose_main.variables_of(main),
-            **request.task.variables("environment").values,
-            **self.layout.variables,
-        }
+        variables = {**self._variables, **self.layout.variables}
         return {
             **compose_main.container_settings(main),
             "Image": image,

@@ -22,13 +22,13 @@ from pytest_nasde.sandboxes.base import Layout, Sandbox, SandboxRequest, Tool, n
 from pytest_nasde.sandboxes.docker.base_images import changed_during_run, content_hash
 from pytest_nasde.sandboxes.docker.builder import REPOSITORY, build_from, run_docker
 from pytest_nasde.sandboxes.docker.engine import ENGINE_USED, engine, engine_problem, find_image
-from pytest_nasde.sandboxes.docker.relay import loopback_address
 from pytest_nasde.sandboxes.docker.sandbox import Docker
 from pytest_nasde.sandboxes.docker.volumes import platform_of
 from pytest_nasde.sandboxes.images import provided_image, sandbox_bases, task_image
 from pytest_nasde.sandboxes.kubernetes.cluster import Cluster, Refused, find_cluster
 from pytest_nasde.sandboxes.kubernetes.manifest import CONTAINER, pod_manifest
 from pytest_nasde.sandboxes.kubernetes.sandbox import PodSandbox
+from pytest_nasde.sandboxes.proxy.addresses import loopback_address
 
 _CLUSTER = Key[Cluster]("kubeconfig")
 _REFUSAL = Key[str | None]("admission")

@@ -9,12 +9,12 @@ from typing import Any, Self
 from pytest_nasde.errors import Fault, InfrastructureError
 from pytest_nasde.host.cache import digest
 from pytest_nasde.sandboxes.base import KILLED, ROOT, Finished, Layout, SandboxRequest, administer
-from pytest_nasde.sandboxes.docker.relay import loopback_address
 from pytest_nasde.sandboxes.docker.sandbox import ENTRYPOINT_WAIT_SEC, KEEPER, READY
 from pytest_nasde.sandboxes.kubernetes.cluster import Cluster, note_used
 from pytest_nasde.sandboxes.kubernetes.manifest import first_input, pod_manifest
 from pytest_nasde.sandboxes.kubernetes.pod import Pod
 from pytest_nasde.sandboxes.posix import ShellSandbox
+from pytest_nasde.sandboxes.proxy.addresses import loopback_address
 from pytest_nasde.sandboxes.shell import Channel, exports
 
 _BEGUN = "/dev/shm/.keeper-begun"

@@ -121,7 +121,7 @@ class Sidecars:
             "image": self._images.get(name, self._main_image),
             "labels": {**service.get("labels", {}), **self._networks.labels},
             "volumes": self.mounts(service),
-            "environment": self._networks.lasting_variables(name) | variables,
+            "environment": self._networks.lasting_variables(name, variables),
             "logging": {"driver": "json-file", "options": {"max-size": "1m"}},
             # Anything stronger would bring it back when the engine restarts.
             "restart": "no" if service.get("restart", "no") == "no" else "on-failure",
