@@ -95,9 +95,6 @@ class Git:
         name = f"{ref}^{{commit}}"
         return _line(self.run("rev-parse", "--verify", "--quiet", "--end-of-options", name, accept=(0, 1))) or None
 
-    def object_id(self, name: str) -> str:
-        return _line(self._read("rev_parse", name))
-
     def entries(self, tree: str, only: Collection[str] | None = None) -> Iterator[tuple[str, list[str]]]:
         """The path of every file and submodule, with its mode, kind and id."""
         for line in split_paths(self.run("ls-tree", "-r", "-z", "--full-tree", tree)):

@@ -142,6 +142,20 @@ def test_with_git_lfs_the_files_come_whole_and_a_report_among_them_stays_out(ben
     assert bench.run("nop").code == 0
 
 
+def test_a_subfolder_at_a_ref_follows_the_roots_rules_for_git_lfs_and_no_others(tmp_path, monkeypatch):
+    require(None if shutil.which("git-lfs") else "git-lfs is not installed")
+    monkeypatch.setenv("HOME", str(write(tmp_path / "home", {})))
+    git(tmp_path, "lfs", "install", "--skip-repo")
+    rules = UNDER_LFS[".gitattributes"] + "*.md eol=crlf\n"
+    commit(top := tmp_path / "top", {".gitattributes": rules, "skill/data/model.bin": "whole", "skill/SKILL.md": "a\n"})
+    git(tmp_path, "lfs", "uninstall", "--skip-repo")
+    with pytest.raises(ConfigError, match=r"data/model\.bin; install Git LFS"):
+        referenced_files(top / "skill", "HEAD", LITTER, "here")
+    git(tmp_path, "lfs", "install", "--skip-repo")
+    files = referenced_files(top / "skill", "HEAD", LITTER, "here")
+    assert {file.path: file.content for file in files} == {"data/model.bin": b"whole", "SKILL.md": b"a\n"}
+
+
 def test_a_plugin_or_skill_with_a_gap_is_refused(clone, tmp_path):
     commit(tmp_path / "large", {**UNDER_LFS, "model.bin": POINTER})
     for folder, ref, problem in (

@@ -41,9 +41,9 @@ def _exported(folder: Path, ref: str, where: str) -> Path:
     if commit is None:
         raise ConfigError(f"{where}: {shown(repository)} has no commit {ref!r}; fetch it, or correct the ref")
     inner = "" if folder == repository else folder.relative_to(repository).as_posix()
-    tree = Git(repository).object_id(f"{commit}:{inner}")
     pinned = repositories.Commit(repository, commit, str(repository), inner)
-    return cached_folder("refs", digest(tree), lambda into: pinned.export(into, committed_outputs(pinned, ())))
+    # By commit, as the rules for Git LFS may lie above the folder.
+    return cached_folder("refs", digest(pinned.tree), lambda into: pinned.export(into, committed_outputs(pinned, ())))
 
 
 def _working_files(folder: Path, skip: Collection[str], where: str) -> list[File]:

@@ -3,6 +3,7 @@
 import os
 import posixpath
 import re
+import shutil
 import stat
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from pytest_nasde.errors import Fault, InfrastructureError
 from pytest_nasde.host.cache import cached_folder, digest, machine_lock
 from pytest_nasde.host.git import Git
 from pytest_nasde.host.ignores import unignored
+from pytest_nasde.host.run_state import scratch_folder
 
 _FULL_COMMIT = re.compile(r"[0-9a-f]{40}")
 
@@ -76,7 +78,25 @@ class Commit:
         # Git LFS finds its server through the remote.
         remote = [f"remote.origin.url={self.origin}"] if is_remote(self.origin) else []
         git = Git(self.repository).using(*remote, GIT_LFS_SKIP_SMUDGE="0" if with_lfs else "1")
-        git.check_out(self.tree, paths, into)
+        # A subfolder's own tree lacks the rules above it.
+        large = self.under_lfs(paths) if self.subfolder else []
+        git.check_out(self.tree, outside(paths, large), into)
+        if large:
+            with scratch_folder() as scratch:
+                git.check_out(self.id, [f"{self.subfolder}/{path}" for path in large], scratch)
+                for path in large:
+                    (into / path).parent.mkdir(parents=True, exist_ok=True)
+                    shutil.move(scratch / self.subfolder / path, into / path)
+
+    def under_lfs(self, paths: Sequence[str]) -> list[str]:
+        """Those that any .gitattributes of the commit gives to Git LFS."""
+        if not paths:
+            return []
+        git, by_full_path = Git(self.repository), {posixpath.join(self.subfolder, path): path for path in paths}
+        rules = [path for path, _ in git.entries(self.id) if posixpath.basename(path) == ".gitattributes"]
+        with scratch_folder() as scratch:
+            git.check_out(self.id, rules, scratch)
+            return [by_full_path[path] for path in Git.lent(scratch, scratch).under_lfs(list(by_full_path))]
 
     def export(self, into: Path, left_out: Collection[str] = ()) -> None:
         """Writes the files, with those of the submodules."""

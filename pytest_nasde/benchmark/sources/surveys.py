@@ -47,7 +47,7 @@ def committed_outputs(commit: Commit, left_out: Collection[str], *, whole: bool 
 
 
 def _remembered(commit: Commit, *, with_lfs: bool) -> _Survey:
-    memo = cache_dir("digests") / digest("survey", outputs.RULES_VERSION, commit.id, commit.subfolder, with_lfs)
+    memo = cache_dir("digests") / digest("survey", outputs.RULES_VERSION, commit.tree, with_lfs)
     with suppress(FileNotFoundError, ValueError):
         return _Survey(**json.loads(memo.read_bytes()))
     survey = _survey(commit, with_lfs=with_lfs)
@@ -65,9 +65,8 @@ def _survey(commit: Commit, *, with_lfs: bool) -> _Survey:
     with scratch_folder() as scratch:
         commit.check_out(sorted({*named, *holding}), scratch, with_lfs=with_lfs)
         kinds = outputs.read_kinds(scratch, stat_files(scratch, walk(scratch, skip=())))
-        pointers = Git.lent(scratch, scratch).under_lfs(_pointers(kinds))
     submodules = {path: pinned for path, pinned in entries.items() if pinned}
-    return _Survey(outputs.own_outputs(entries, kinds), submodules, pointers)
+    return _Survey(outputs.own_outputs(entries, kinds), submodules, commit.under_lfs(_pointers(kinds)))
 
 
 def gaps(folder: Path, kinds: Mapping[str, Kind], left_out: Collection[str] = ()) -> list[str]:
