@@ -83,7 +83,7 @@ def task_of(trial: "Trial", root: Path, tasks: dict[str, Path]) -> str | None:
 
 
 def job_named(name: str, project_dir: Path | None) -> "Job":
-    from pytest_nasde.results.store import PLAN, RESULT, Job
+    from pytest_nasde.results.store import PLAN, RESULT, Job, runs_in
 
     def is_job(folder: Path) -> bool:
         """Also one that was stopped before any trial ended, or `latest` would give an earlier run's verdict."""
@@ -93,7 +93,7 @@ def job_named(name: str, project_dir: Path | None) -> "Job":
         folder = Path(name).resolve()
     else:
         home = folders.jobs_folder(benchmark_root(project_dir))
-        jobs = sorted(marker.parent for marker in home.glob("*/.nasde-job")) if name == "latest" else []
+        jobs = runs_in(home) if name == "latest" else []
         folder = max(filter(is_job, jobs), key=lambda job: (job.name[:20], job.stat().st_mtime_ns), default=home / name)
     if not is_job(folder):
         raise ConfigError(f"{name}: is not a job with stored trials; give a folder under jobs/")

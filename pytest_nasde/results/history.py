@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from pytest_nasde.results.records import FORMAT_VERSION, Fingerprints, on_same_images
-from pytest_nasde.results.store import JOB_MARKER, RESULT, UNJUDGED, Job, Trial
+from pytest_nasde.results.store import RESULT, UNJUDGED, Job, Trial, runs_in
 from pytest_nasde.results.summary import grouped
 
 _JOBS_FOR_A_FORECAST = 10
@@ -37,8 +37,7 @@ class Earlier(NamedTuple):
 
 def trials_before(job: Job, jobs: int | None = None) -> Iterator[Earlier]:
     """Those in the jobs beside this one, newest job first. Unreadable ones are passed over."""
-    home = job.folder.parent
-    others = sorted({marker.parent for marker in home.glob(f"*/{JOB_MARKER}")} - {job.folder}, reverse=True)
+    others = [other for other in reversed(runs_in(job.folder.parent)) if other != job.folder]
     for folder in (folder for other in others[:jobs] for folder in sorted(other.glob("*__*"))):
         with suppress(OSError, ValueError, KeyError, TypeError):
             is_open = (folder / UNJUDGED).exists()

@@ -25,6 +25,8 @@ RESULT = "result.json"
 UNJUDGED = "unjudged.json"
 """The record as the agent left it. It stays until the tests have given a verdict, if the patch is all of the work."""
 JOB_MARKER = ".nasde-job"
+EVIDENCE_MARKER = ".nasde-evidence"
+"""In a job that is no run: `nasde check` chose its trials by how they ended."""
 PLAN = "plan.json"
 PATCH = "changes.patch"
 TRAJECTORY = "agent/trajectory.json"
@@ -179,6 +181,12 @@ class Job:
     def trials(self, *, figures_only: bool = False) -> list[Trial]:
         folders = (self.folder / name for name in sorted(entry.name for entry in _entries(str(self.folder))))
         return [Trial.load(folder, figures_only=figures_only) for folder in folders if (folder / RESULT).is_file()]
+
+
+def runs_in(home: Path) -> list[Path]:
+    """The folders of the jobs that runs stored there, by name."""
+    jobs = (marker.parent for marker in home.glob(f"*/{JOB_MARKER}"))
+    return sorted(job for job in jobs if not (job / EVIDENCE_MARKER).exists())
 
 
 def _entries(folder: str) -> list[os.DirEntry[str]]:

@@ -160,6 +160,15 @@ def test_wrong_verdicts_are_faults_and_only_their_trials_are_kept(copy, alternat
     assert {trial.record.task for trial in result.trials} == expected.keys()
 
 
+def test_the_kept_trials_are_neither_the_latest_job_nor_reused(bench):
+    bench.task(test=passes_if("false"))
+    run = bench.run("nop")
+    assert [trial.record.variant for trial in bench.nasde("check").trials] == ["oracle"]
+    assert bench.nasde("report", "latest").code == 0
+    assert list(bench.root.glob("jobs/*/report.html")) == [run.trial.folder.with_name("report.html")]
+    assert bench.run("oracle", "--nasde-reuse").record.reused_from is None
+
+
 def test_answers_in_the_starting_tree_are_faults_but_shared_helpers_are_not(copy):
     require_sandbox("local")
     shared = {

@@ -22,7 +22,7 @@ from pytest_nasde.host.cache import digest
 from pytest_nasde.host.run_state import Key
 from pytest_nasde.host.text import counted, some, table
 from pytest_nasde.host.threads import in_parallel
-from pytest_nasde.results.store import Job, Trial
+from pytest_nasde.results.store import EVIDENCE_MARKER, Job, Trial
 from pytest_nasde.reviewers.cli import CliReviewer
 from pytest_nasde.reviewers.registry import choose_reviewer
 from pytest_nasde.sandboxes.base import SandboxFactory
@@ -186,6 +186,7 @@ def _reporting(subject: Subject) -> Iterator[None]:
 
 def _keep(trial: Trial, kept: Job) -> None:
     kept.create()
+    (kept.folder / EVIDENCE_MARKER).touch()
     shutil.copytree(trial.folder, kept.folder / trial.folder.name, symlinks=True)
     if tree := trial.record.starting_tree:
         kept.keep_tree(tree, Job(trial.folder.parent).tree_file(tree))
