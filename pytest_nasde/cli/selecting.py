@@ -35,8 +35,9 @@ def selected_benchmarks(arguments: argparse.Namespace) -> "list[tuple[Benchmark,
     """Each with the problems in its files. The parts that have them are left out."""
     from dataclasses import replace
 
-    from pytest_nasde.benchmark.loading import load_benchmark, variant_names, without_material
-    from pytest_nasde.benchmark.variant import Overrides
+    from pytest_nasde.benchmark.loading import variant_names
+    from pytest_nasde.session.inputs import load_each
+    from pytest_nasde.session.options import Options
 
     if arguments.benchmark and arguments.project_dir:
         raise ConfigError("BENCH and -C both name the benchmark; give one")
@@ -44,13 +45,8 @@ def selected_benchmarks(arguments: argparse.Namespace) -> "list[tuple[Benchmark,
     roots = benchmark_roots(given)
     names = known_tasks(arguments.tasks, roots)
     variants = _known("--variant", "variant", arguments.variant, [own for root in roots for own in variant_names(root)])
-    loaded = []
-    for root in roots:
-        findings = Findings()
-        benchmark = load_benchmark(root, variants or list(folders.variant_folders(root)), Overrides(), findings)
-        loaded.append((benchmark, findings))
     selected = []
-    for benchmark, findings in without_material(loaded):
+    for benchmark, findings in load_each(roots, Options.of(variants=variants, all_variants=not variants)):
         root = benchmark.project.root
         found = folders.named_tasks(root)
         wanted = found.keys() & names if names else _tasks_at(given, found)

@@ -25,7 +25,7 @@ from pytest_nasde.plugin.options import (
 )
 from pytest_nasde.plugin.other_plugins import Timeouts
 from pytest_nasde.plugin.own_modules import OwnModules
-from pytest_nasde.session.inputs import load_benchmarks
+from pytest_nasde.session.inputs import load_each, runnable
 from pytest_nasde.session.options import Options
 from pytest_nasde.session.preflight import check_outputs
 from pytest_nasde.session.session import Session
@@ -69,7 +69,8 @@ def _open(config: pytest.Config) -> Session:
         findings.problems.append("--nasde-variant: is empty, so no variant was chosen")
     around, under = _find_roots(config)
     roots = list(dict.fromkeys([*around, *under]))
-    benchmarks = load_benchmarks(roots, options, findings, around, lambda folder: is_left_out(folder, config))
+    loaded = load_each(roots, options, around, lambda folder: is_left_out(folder, config))
+    benchmarks = runnable(loaded, options, findings)
     if not benchmarks:
         where = ", ".join(shown(Path(argument)) for argument in config.args)
         findings.problems.append(

@@ -27,39 +27,43 @@ def only_benchmark_at(path: Path) -> Path:
     raise ConfigError(f"{shown(path)}: {found}; {remedy}")
 
 
-def load_benchmarks(
+def load_each(
     roots: Sequence[Path],
     options: Options,
-    findings: Findings,
     named_outright: Collection[Path] = (),
     is_ignored: Callable[[Path], bool] = lambda task_folder: False,
-) -> list[Benchmark]:
-    """With the variants that the options choose, the baseline first."""
+) -> list[tuple[Benchmark, Findings]]:
+    """Each with the variants that the options choose, the baseline first, and with the problems in its files."""
     overrides = Overrides(options.model, options.effort, options.timeout)
-    named = [variant for variant in options.variants if isinstance(variant, str)]
     in_memory = [variant for variant in options.variants if isinstance(variant, MemoryVariant)]
     loaded = []
     for root in roots:
-        wanted = [*named, *(folders.variant_folders(root) if options.all_variants else [])]
+        wanted = [*options.named_variants, *(folders.variant_folders(root) if options.all_variants else [])]
         chosen = wanted if options.variants or options.all_variants else None
         own = Findings()
         loaded.append((load_benchmark(root, chosen, overrides, own, options.baseline, is_ignored), own))
-    benchmarks = []
-    for benchmark, own in without_material(loaded, named_outright):
-        benchmarks.append(benchmark)
+    loaded = without_material(loaded, named_outright)
+    for benchmark, own in loaded:
+        for variant in sorted(in_memory, key=lambda variant: variant.name != options.baseline):
+            with own.gathering():
+                _add_from_memory(benchmark, variant, overrides, own)
+        if options.ablate:
+            with own.gathering():
+                _add_ablations(benchmark, options.baseline)
+    return loaded
+
+
+def runnable(loaded: Sequence[tuple[Benchmark, Findings]], options: Options, findings: Findings) -> list[Benchmark]:
+    """Adds to `findings` all that keeps these from making one run."""
+    benchmarks = [benchmark for benchmark, _ in loaded]
+    for benchmark, own in loaded:
         findings.problems += own.problems
         findings.warnings += own.warnings
-        for variant in sorted(in_memory, key=lambda variant: variant.name != options.baseline):
-            with findings.gathering():
-                _add_from_memory(benchmark, variant, overrides, findings)
-        if options.ablate:
-            with findings.gathering():
-                _add_ablations(benchmark, options.baseline)
         with findings.gathering():
             sandbox_name(options.sandbox, benchmark.project)
 
     known = list(dict.fromkeys(name for benchmark in benchmarks for name in variant_names(benchmark.project.root)))
-    if benchmarks and (unknown := [name for name in named if name not in known]):
+    if benchmarks and (unknown := [name for name in options.named_variants if name not in known]):
         findings.problems += [f"--nasde-variant: no variant {name!r}; {suggest(name, known)}" for name in unknown]
     elif benchmarks and not findings.problems and not any(benchmark.variants for benchmark in benchmarks):
         findings.problems.append(

@@ -61,6 +61,10 @@ class Options(BaseModel):
         return self.start / given.expanduser() if given else None
 
     @property
+    def named_variants(self) -> list[str]:
+        return [variant for variant in self.variants if isinstance(variant, str)]
+
+    @property
     def report_paths(self) -> list[Path]:
         return [path for given in (self.html, self.markdown) if (path := self.path(given))]
 

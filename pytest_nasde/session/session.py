@@ -36,7 +36,7 @@ from pytest_nasde.session import reuse
 from pytest_nasde.session.budget import overspending
 from pytest_nasde.session.costs import forecast_line
 from pytest_nasde.session.dispatcher import Dispatcher, Skipped
-from pytest_nasde.session.inputs import load_benchmarks, only_benchmark_at
+from pytest_nasde.session.inputs import load_each, only_benchmark_at, runnable
 from pytest_nasde.session.options import Options
 from pytest_nasde.session.outputs import write_outputs
 from pytest_nasde.session.plan import Case, Parts, Queue, Slot, cases_of
@@ -57,7 +57,8 @@ class Session:
         self.options = Options.of(variants=variants, **options)
         self.findings = findings = Findings()
         if isinstance(benchmark, str | Path):
-            benchmark = load_benchmarks([only_benchmark_at(self.options.start / benchmark)], self.options, findings)
+            loaded = load_each([only_benchmark_at(self.options.start / benchmark)], self.options)
+            benchmark = runnable(loaded, self.options, findings)
             check_outputs(self.options, (own.project for own in benchmark), findings)
         findings.raise_problems()
         self.benchmarks = {own.project.root: own for own in benchmark}
