@@ -128,15 +128,31 @@ Touched = dict[str, str]
 """By absolute path: `f` for a file or link, `d` for a folder, `e` for an empty one or else what git cannot hold."""
 
 
+# Overlayfs copies up every folder above a change. So a folder that is older than the top layer has no change in it,
+# unless another file system is mounted there. This leaves the test for such a folder in "$@". In any doubt none passes.
+_STILL_THE_IMAGES = r"""
+set -- -false; born=$(stat -c %W /)
+if [ "$(stat -f -c %T /)" = overlayfs ] && [ "$born" -gt 1 ] && [ -r /proc/self/mountinfo ]; then
+  set -- -type d ! -newerct "@$((born - 1))"
+  while read -r _ _ _ _ mount _; do
+    case $mount in / | /proc/* | /sys/* | /dev/*) continue ;; *[!A-Za-z0-9/._-]*) set -- -false; break ;; esac
+    set -- "$@" ! -path "$mount/*"
+    while [ -n "$mount" ]; do set -- "$@" ! -path "$mount"; mount=${mount%/*}; done
+  done </proc/self/mountinfo
+fi
+"""
+
+
 def touched_script(root: str, moment: str, skipped: Sequence[str]) -> str:
     """For GNU find. Its output ends in a dot if it is whole."""
-    pruned = " -o ".join(f"-path {quote(path)}" for path in skipped)
+    pruned = " -o ".join([*(f"-path {quote(path)}" for path in skipped), '"$@"'])
+    start = _STILL_THE_IMAGES if root == "/" else "set -- -false;"
     kinds = (
         r"-type d \( -empty -printf 'e%p\0' -o -printf 'd%p\0' \) -o \( -type f -links 1 -o -type l \) -printf 'f%p\0'"
     )
     kinds += r" -o -printf 'e%p\0'"
     walk = rf"timeout 20 find {quote(root)} \( {pruned} \) -prune -o -newerct @{moment} \( {kinds} \)"
-    return f"{{ {walk} && printf .; }} 2>/dev/null | head -c 1000000"
+    return f"{{ {start} {walk} && printf .; }} 2>/dev/null | head -c 1000000"
 
 
 def read_touched(output: bytes, prefix: str = "") -> Touched | None:

@@ -10,6 +10,7 @@ import pytest
 from pytest_nasde.sandboxes.base import administer
 from pytest_nasde.sandboxes.docker.engine import engine
 from pytest_nasde.sandboxes.docker.sandbox import Docker
+from pytest_nasde.sandboxes.listing import read_touched, touched_script
 from pytest_nasde.sandboxes.local import bubblewrap
 from pytest_nasde.sandboxes.local.sandbox import Local
 from pytest_nasde.testing import STARTING_FILES, SandboxContract, starter
@@ -39,6 +40,25 @@ class TestDocker(SandboxContract):
             sandbox.exec("sleep 300 &")
         with engine() as api:
             assert api.containers(all=True, filters={"id": sandbox.container}) == []
+
+
+def test_the_walk_for_what_was_touched_skips_only_what_is_still_the_images(tmp_path_factory):
+    require_sandbox("docker")
+    places = ("/opt/a/b/c", "/srv/a/volume/c", "/mnt/early/c", "/home/a/gone", "/media/a/unread")
+    made = " && ".join(f"mkdir -p {place} && touch {place}/file" for place in places)
+    spy = """printf '#!/bin/sh\\nexec /usr/bin/find -D search "$@" 2>/tmp/walked' >/usr/local/bin/spy"""
+    dockerfile = f"FROM {IMAGE}\nWORKDIR /app\nRUN {made} && {spy}\nRUN sleep 2\nVOLUME /srv/a/volume\n"
+    dockerfile += "RUN chmod +x /usr/local/bin/spy\n"
+    folder = task_folder(tmp_path_factory, nasde=None, files={"environment/Dockerfile": dockerfile})
+    with starter(Docker(), folder) as start, closing(start()) as sandbox:
+        administer(sandbox, "touch /mnt/early/c/other; ln -s spy /usr/local/bin/find; sleep 0.05")
+        moment = administer(sandbox, "date +%s.%N; sleep 0.05").decode().strip()
+        edited = [f"{place}/file" for place in places[:3]]
+        administer(sandbox, f"echo x | tee -a {' '.join(edited)}; rm /home/a/gone/file; hash -r")
+        touched = read_touched(administer(sandbox, touched_script("/", moment, ["/proc", "/sys", "/dev", "/tmp"])))
+        walked = administer(sandbox, "cat /tmp/walked").decode()
+    assert {**dict.fromkeys(edited, "f"), "/home/a/gone": "e"}.items() <= touched.items()
+    assert ("/opt/a/b/c" in walked, "/media/a" in walked) == (True, False)
 
 
 class TestDockerOnBusybox(TestDocker):
