@@ -54,7 +54,7 @@ class Details:
                 yield "cut", "The rest is in agent/trajectory.json."
                 return
             left -= min(len(content), _MAX_STEP_CHARS) + 100
-            yield label, _shortened(content, _MAX_STEP_CHARS)
+            yield label, text.shortened(content, _MAX_STEP_CHARS)
 
     def _all_steps(self) -> Iterator[tuple[str, str]]:
         with suppress(OSError, ValueError, LookupError):
@@ -117,7 +117,3 @@ def _entries(steps: list[Step], prefix: str) -> Iterator[tuple[str, str]]:
         for call in step.tool_calls:
             yield prefix + call.name, json.dumps(call.arguments, indent=1, ensure_ascii=False).replace("\\n", "\n")
             yield from [("result", call.result)] if call.result else []
-
-
-def _shortened(content: str, limit: int) -> str:
-    return content if len(content) <= limit else f"{content[: limit // 2]}\n[cut]\n{content[-limit // 2 :]}"

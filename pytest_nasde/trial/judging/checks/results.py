@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from pytest_nasde.benchmark.checks import Check
+from pytest_nasde.host.text import shortened
 from pytest_nasde.results.records import CheckResult
 from pytest_nasde.trial.redaction import Redactor
 
@@ -30,9 +31,6 @@ class CheckAnswer:
 
 
 def result_of(check: Check, seen: CheckAnswer, redactor: Redactor) -> CheckResult:
-    # Redacted first: half a secret would get past the redactor.
-    detail = redactor.text(seen.detail)
-    half = _MAX_DETAIL_CHARS // 2
     return CheckResult(
         name=redactor.text(check.title),
         type=check.type,
@@ -41,5 +39,6 @@ def result_of(check: Check, seen: CheckAnswer, redactor: Redactor) -> CheckResul
         required=check.is_required,
         dimension=check.dimension,
         points=check.points or 0,
-        detail=detail if len(detail) <= _MAX_DETAIL_CHARS else f"{detail[:half]}\n[cut]\n{detail[-half:]}",
+        # Redacted first: half a secret would get past the redactor.
+        detail=shortened(redactor.text(seen.detail), _MAX_DETAIL_CHARS),
     )
