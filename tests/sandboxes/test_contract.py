@@ -1,6 +1,6 @@
 import os
 import socket
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -47,10 +47,13 @@ def test_the_walk_for_what_was_touched_skips_only_what_is_still_the_images(tmp_p
     places = ("/opt/a/b/c", "/srv/a/volume/c", "/mnt/early/c", "/home/a/gone", "/media/a/unread")
     made = " && ".join(f"mkdir -p {place} && touch {place}/file" for place in places)
     spy = """printf '#!/bin/sh\\nexec /usr/bin/find -D search "$@" 2>/tmp/walked' >/usr/local/bin/spy"""
-    dockerfile = f"FROM {IMAGE}\nWORKDIR /app\nRUN {made} && {spy}\nRUN sleep 2\nVOLUME /srv/a/volume\n"
+    dockerfile = f"FROM {IMAGE}\nWORKDIR /app\nRUN {made} && {spy}\nVOLUME /srv/a/volume\n"
     dockerfile += "RUN chmod +x /usr/local/bin/spy\n"
     folder = task_folder(tmp_path_factory, nasde=None, files={"environment/Dockerfile": dockerfile})
-    with starter(Docker(), folder) as start, closing(start()) as sandbox:
+    with starter(Docker(), folder) as start, ExitStack() as stack:
+        # An image that was unpacked a moment ago is walked whole.
+        administer(stack.enter_context(closing(start())), "sleep 2")
+        sandbox = stack.enter_context(closing(start()))
         administer(sandbox, "touch /mnt/early/c/other; ln -s spy /usr/local/bin/find; sleep 0.05")
         moment = administer(sandbox, "date +%s.%N; sleep 0.05").decode().strip()
         edited = [f"{place}/file" for place in places[:3]]
