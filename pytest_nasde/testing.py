@@ -44,7 +44,9 @@ def starter(factory: SandboxFactory, folder: Path) -> Iterator[Start]:
     findings, run = Findings(), RunState.begin()
     task = load_task(folder, load_project(folder.parents[1], findings), findings)
     try:
-        yield lambda: factory.start(SandboxRequest(task, pin_source(task, run), run, lifetime_sec=600))
+        yield lambda: factory.start(
+            SandboxRequest(task, pin_source(task, run), run, lifetime_sec=600, reaches_host=True)
+        )
     finally:
         sweep(run)
 

@@ -49,6 +49,7 @@ class DockerSettings(Table):
 
 class LocalSettings(Table):
     read_only: Texts = Field(default_factory=list)
+    host_ports: list[Annotated[PositiveCount, Field(le=65535)]] = Field(default_factory=list)
 
 
 class Toleration(Table):

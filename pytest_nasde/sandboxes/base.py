@@ -97,6 +97,8 @@ class SandboxRequest:
     job: Path | None = None
     """What the sandbox is made from is safe from `nasde clean` for as long as this folder exists."""
     may_be_kept: bool = False
+    reaches_host: bool = False
+    """`reach` or `divert` may be called, so whatever they need has to start with the sandbox."""
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:

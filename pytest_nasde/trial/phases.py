@@ -77,6 +77,7 @@ class Try:
             self.plan.equipment.plugins,
             job=self.spec.job.folder,
             may_be_kept=self.spec.keep_failed,
+            reaches_host=bool(self.plan.needs_model or self.plan.model_urls or self.plan.equipment.host_servers),
         )
         note_writer(self.spec.job.folder, self.spec.run)
         with self._phase("sandbox", "starting the sandbox"):

@@ -6,9 +6,10 @@ import pytest
 from pytest_nasde.errors import InfrastructureError
 from pytest_nasde.sandboxes.kubernetes.factory import Kubernetes
 from pytest_nasde.testing import STARTING_FILES, SandboxContract, starter
-from tests.kubernetes.cluster import ClusterBench, pods
+from tests.kubernetes.cluster import NODE_ADDRESS, ClusterBench, pods
 from tests.rig.bench import write
 from tests.rig.parts import BARE_IMAGE, IMAGE
+from tests.sandboxes.host_ways import HasOwnLoopback, named_server, said
 
 
 class FromItsOwnProject:
@@ -51,3 +52,25 @@ class TestKubernetes(SandboxContract):
 
 class TestKubernetesOnBusybox(TestKubernetes):
     image = BARE_IMAGE
+
+
+class TestWayToHost(HasOwnLoopback):
+    @pytest.fixture
+    def outside_address(self):
+        return NODE_ADDRESS
+
+    @pytest.fixture
+    def start(self, cluster_bench):
+        with starter(FromItsOwnProject(), cluster_bench.task()) as start:
+            yield start
+
+    def test_an_image_needs_no_python_and_a_cut_tunnel_is_a_retried_error(self, cluster_bench):
+        cluster_bench.configure(BARE_IMAGE)
+        task = cluster_bench.task(environment={"memory_mb": 32})
+        with starter(FromItsOwnProject(), task) as start, named_server("host") as port, closing(start()) as sandbox:
+            fetch = f"wget -qO- {sandbox.reach(f'http://localhost:{port}')}"
+            assert said(sandbox, fetch) == "host"
+            socket.socket.shutdown(sandbox._tunnel._socket._connection, socket.SHUT_RDWR)
+            with pytest.raises(InfrastructureError, match="proxy") as raised:
+                sandbox.exec(fetch, timeout=5)
+        assert raised.value.retryable

@@ -19,8 +19,9 @@ from pytest_nasde.host.cache import digest, machine_lock
 from pytest_nasde.host.programs import program_env
 from pytest_nasde.host.run_state import Key, RunState
 from pytest_nasde.sandboxes.base import Layout, Sandbox, SandboxRequest, Tool, network_modes
-from pytest_nasde.sandboxes.docker.base_images import changed_during_run, content_hash
+from pytest_nasde.sandboxes.docker.base_images import changed_during_run, content_hash, pulled_image
 from pytest_nasde.sandboxes.docker.builder import REPOSITORY, build_from, run_docker
+from pytest_nasde.sandboxes.docker.egress import proxy_image_name
 from pytest_nasde.sandboxes.docker.engine import ENGINE_USED, engine, engine_problem, find_image
 from pytest_nasde.sandboxes.docker.sandbox import Docker
 from pytest_nasde.sandboxes.docker.volumes import platform_of
@@ -28,7 +29,6 @@ from pytest_nasde.sandboxes.images import provided_image, sandbox_bases, task_im
 from pytest_nasde.sandboxes.kubernetes.cluster import Cluster, Refused, find_cluster
 from pytest_nasde.sandboxes.kubernetes.manifest import CONTAINER, pod_manifest
 from pytest_nasde.sandboxes.kubernetes.sandbox import PodSandbox
-from pytest_nasde.sandboxes.proxy.addresses import loopback_address
 
 _CLUSTER = Key[Cluster]("kubeconfig")
 _REFUSAL = Key[str | None]("admission")
@@ -37,6 +37,7 @@ _PUSHED = Key[None]("pushed")
 
 class Kubernetes:
     name = "kubernetes"
+    uses_gateway = True
     base_images = staticmethod(sandbox_bases)
 
     def __init__(self, project: Project, run: RunState) -> None:
@@ -51,7 +52,14 @@ class Kubernetes:
     def problems(self, task: Task, *, trusted: bool, plugins: Sequence[Plugin] = ()) -> list[str]:
         problems = [*Docker().problems(task, trusted=trusted), *unsupported(task)]
         manifest = pod_manifest(
-            task, name="nasde-dry-run", run_id=self._run.id, image="none", arch="amd64", lifetime_sec=1, variables={}
+            task,
+            name="nasde-dry-run",
+            run_id=self._run.id,
+            image="none",
+            arch="amd64",
+            lifetime_sec=1,
+            variables={},
+            proxy_image=None if trusted else "none",
         )
 
         def refusal() -> str | None:
@@ -68,17 +76,12 @@ class Kubernetes:
                 problems.append(f"{self._where}: kubernetes: in the namespace {self._cluster.namespace}, {said}")
         return problems
 
-    def model_problems(self, task: Task, urls: Sequence[str]) -> list[str]:
-        return [
-            f"a pod cannot reach the model at {host}:{port} on this machine; give it another address"
-            for host, port in filter(None, map(loopback_address, urls))
-        ]
-
     def start(self, request: SandboxRequest) -> Sandbox:
         name, image = published_image(request, self._registry)
+        proxy_name = _published_proxy(request, self._registry, image["Architecture"]) if request.reaches_host else None
         sandbox = PodSandbox(request, self._cluster, image)
         with sandbox.launching():
-            sandbox.launch(name)
+            sandbox.launch(name, proxy_name)
         return sandbox
 
     def attach(self, sandbox: Sandbox, script: str, *, user: str | None, terminal: bool) -> int:
@@ -138,11 +141,22 @@ def published_image(request: SandboxRequest, repository: str) -> tuple[str, dict
         image = provided_image(
             tag, bases, request, "adding the agent", lambda: _add_tools(named[0], tools, tag, request)
         )
+    return _published(image, repository, request), image
+
+
+def _published_proxy(request: SandboxRequest, repository: str, arch: str) -> str:
+    name = proxy_image_name(request)
+    image = pulled_image(name, request)
+    # The engine keeps one architecture of an image, so a node that needs another pulls it from its source.
+    return _published(image, repository, request) if image["Architecture"] == arch else name
+
+
+def _published(image: dict[str, Any], repository: str, request: SandboxRequest) -> str:
     # Named after its content, so a node that has the name has the image.
     version = digest(image["Id"])
     request.report("pushing the image")
     request.run.once(_PUSHED.of(repository, version), lambda: _push(image["Id"], repository, version, request))
-    return f"{repository}:{version}", image
+    return f"{repository}:{version}"
 
 
 def _add_tools(base: str, tools: Sequence[Tool], tag: str, request: SandboxRequest) -> None:

@@ -6,8 +6,11 @@ from collections.abc import Mapping
 from pytest_nasde.benchmark.task import Task
 from pytest_nasde.sandboxes.docker.engine import RUN_LABEL
 from pytest_nasde.sandboxes.kubernetes.cluster import Json
+from pytest_nasde.sandboxes.proxy.driver import proxy_command
+from pytest_nasde.sandboxes.proxy.loopback import LOOPBACK
 
 CONTAINER = "main"
+PROXY = "proxy"
 
 # Process 1 waits for its script, so that the task's variables need not be in the spec. Kubernetes reads $$ as $.
 _AWAIT_SCRIPT = 'read -r size && eval "$$(head -c "$$size")"'
@@ -21,7 +24,15 @@ def first_input(script: str) -> bytes:
 
 
 def pod_manifest(
-    task: Task, *, name: str, run_id: str, image: str, arch: str, lifetime_sec: float, variables: Mapping[str, str]
+    task: Task,
+    *,
+    name: str,
+    run_id: str,
+    image: str,
+    arch: str,
+    lifetime_sec: float,
+    variables: Mapping[str, str],
+    proxy_image: str | None = None,
 ) -> Json:
     settings = task.project.config.kubernetes
     container = {
@@ -38,7 +49,7 @@ def pod_manifest(
         "securityContext": {"runAsUser": 0, "runAsGroup": 0, "seccompProfile": {"type": "RuntimeDefault"}},
     }
     spec = {
-        "containers": [container],
+        "containers": [container, *([_proxy(proxy_image, _resources(task))] if proxy_image else [])],
         "restartPolicy": "Never",
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
@@ -57,6 +68,27 @@ def pod_manifest(
         "annotations": {**_STAY_PUT, **settings.annotations, "pytest-nasde.task": task.name},
     }
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
+
+
+def _proxy(image: str, main: Json) -> Json:
+    """A container of its own, as the task's image may have no Python. It shares only the pod's network."""
+    amounts = {"cpu": "250m" if "cpu" in main["limits"] else "50m", "memory": "128Mi", "ephemeral-storage": "16Mi"}
+    return {
+        "name": PROXY,
+        "image": image,
+        "imagePullPolicy": "IfNotPresent",
+        "command": [word.replace("$", "$$") for word in proxy_command(LOOPBACK)],
+        "stdin": True,
+        "stdinOnce": True,
+        # Whatever `main` states, so that the pod keeps its class of service and a quota accepts it.
+        "resources": {kind: {key: amounts[key] for key in amounts if key in main[kind]} for kind in main},
+        "securityContext": {
+            "runAsUser": 65534,
+            "allowPrivilegeEscalation": False,
+            "capabilities": {"drop": ["ALL"]},
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+    }
 
 
 def _resources(task: Task) -> Json:

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from pytest_nasde.errors import Fault, InfrastructureError
 from pytest_nasde.sandboxes.kubernetes.cluster import Cluster, Json, Refused
-from pytest_nasde.sandboxes.kubernetes.manifest import CONTAINER
+from pytest_nasde.sandboxes.kubernetes.manifest import CONTAINER, PROXY
 from pytest_nasde.sandboxes.kubernetes.streams import Stream
 
 _WATCH_INTERVAL_SEC = 10
@@ -65,14 +65,18 @@ class Pod:
         threading.Thread(target=self._watch, daemon=True).start()
 
     def exec(self, argv: Sequence[str]) -> Stream:
-        return self._connect("exec", command=list(argv), stdout=True, stderr=True)
+        return self._connect("exec", CONTAINER, command=list(argv), stdout=True, stderr=True)
 
     def attach(self) -> Stream:
         """The input of process 1."""
-        stream = self._connect("attach")
+        stream = self._connect("attach", CONTAINER)
         # Answers to pings would otherwise pile up.
         threading.Thread(target=list, args=(stream.read(),), daemon=True).start()
         return stream
+
+    def attach_proxy(self) -> Stream:
+        """That container ends when this connection closes, too."""
+        return self._connect("attach", PROXY, stdout=True, stderr=True)
 
     def diagnose(self, *, patient: bool = False) -> InfrastructureError | None:
         """What has become of the pod. If `patient`, the node gets a while to report it."""
@@ -90,10 +94,10 @@ class Pod:
         self._disconnect()
         self.cluster.delete_pod(self.name)
 
-    def _connect(self, action: str, **options: object) -> Stream:
+    def _connect(self, action: str, container: str, **options: object) -> Stream:
         if self.fault:
             raise self.fault
-        stream = Stream(self.cluster.connect(action, self.name, container=CONTAINER, **options))
+        stream = Stream(self.cluster.connect(action, self.name, container=container, **options))
         self._streams.append(stream)
         return stream
 
@@ -112,7 +116,9 @@ class Pod:
 
 
 def is_running(pod: Json) -> bool:
-    return "running" in _state(pod)
+    # The cluster may add containers of its own.
+    ours = {container["name"] for container in pod["spec"]["containers"]} & {CONTAINER, PROXY}
+    return all("running" in _state(pod, name) for name in ours)
 
 
 def unscheduled_because(pod: Json) -> str | None:
@@ -125,8 +131,8 @@ def fault_of(pod: Json | None) -> InfrastructureError | None:
     """Why the pod is of no more use, or never will be."""
     if pod is None:
         return InfrastructureError(Fault.ENGINE, "the pod was deleted or evicted")
-    status, state = pod.get("status", {}), _state(pod)
-    ended, waiting = state.get("terminated", {}), state.get("waiting", {})
+    status, state, proxy = pod.get("status", {}), _state(pod, CONTAINER), _state(pod, PROXY)
+    ended, waiting = state.get("terminated", {}), state.get("waiting") or proxy.get("waiting", {})
     if ended.get("reason") == "OOMKilled":
         return InfrastructureError(Fault.MEMORY, "the kernel killed the pod for lack of memory")
     if _OWN_STORAGE.search(status.get("message", "")):
@@ -142,10 +148,13 @@ def fault_of(pod: Json | None) -> InfrastructureError | None:
         kind = Fault.DOWNLOAD if _PASSING_TROUBLE.search(_said(waiting)) else Fault.BUILD
         remedy = "check kubernetes.registry and kubernetes.image_pull_secrets"
         return InfrastructureError(kind, f"the node cannot pull the image; {remedy}: {_said(waiting)}")
-    if (stuck := waiting or ended).get("reason") in _CANNOT_START:
+    if (stuck := ended or waiting).get("reason") in _CANNOT_START:
         return InfrastructureError(Fault.SETUP, f"the pod cannot start: {_said(stuck)}")
     if ended or status.get("phase") in {"Failed", "Succeeded"}:
         return InfrastructureError(Fault.ENGINE, f"the pod ended: {_said(status) or _said(ended)}")
+    if stopped := proxy.get("terminated"):
+        kind = Fault.SETUP if stopped.get("reason") in _CANNOT_START else Fault.ENGINE
+        return InfrastructureError(kind, f"the pod's proxy ended: {_said(stopped)}")
     # Only the control plane, which has stopped hearing from the node, calls a pod of ready containers unready.
     is_ready = {kind: _condition(pod, kind).get("status") for kind in ("ContainersReady", "Ready")}
     is_disowned = is_ready == {"ContainersReady": "True", "Ready": "False"} and not pod["spec"].get("readinessGates")
@@ -154,9 +163,9 @@ def fault_of(pod: Json | None) -> InfrastructureError | None:
     return None
 
 
-def _state(pod: Json) -> Json:
+def _state(pod: Json, name: str) -> Json:
     containers = pod.get("status", {}).get("containerStatuses", [])
-    return next((container.get("state", {}) for container in containers if container["name"] == CONTAINER), {})
+    return next((container.get("state", {}) for container in containers if container["name"] == name), {})
 
 
 def _condition(pod: Json, kind: str) -> Json:

@@ -2,19 +2,21 @@
 
 import math
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 from pytest_nasde.errors import Fault, InfrastructureError
 from pytest_nasde.host.cache import digest
-from pytest_nasde.sandboxes.base import KILLED, ROOT, Finished, Layout, SandboxRequest, administer
+from pytest_nasde.sandboxes.base import KILLED, ROOT, Finished, Layout, OwnScript, SandboxRequest, administer
 from pytest_nasde.sandboxes.docker.sandbox import ENTRYPOINT_WAIT_SEC, KEEPER, READY
 from pytest_nasde.sandboxes.kubernetes.cluster import Cluster, note_used
 from pytest_nasde.sandboxes.kubernetes.manifest import first_input, pod_manifest
 from pytest_nasde.sandboxes.kubernetes.pod import Pod
+from pytest_nasde.sandboxes.kubernetes.streams import Stream
 from pytest_nasde.sandboxes.posix import ShellSandbox
-from pytest_nasde.sandboxes.proxy.addresses import loopback_address
+from pytest_nasde.sandboxes.proxy.addresses import loopback_address, proxy_settings, proxy_variables, route_of
+from pytest_nasde.sandboxes.proxy.loopback import LoopbackProxy
 from pytest_nasde.sandboxes.shell import Channel, exports
 
 _BEGUN = "/dev/shm/.keeper-begun"
@@ -86,8 +88,10 @@ class PodSandbox(ShellSandbox):
         self._arch = image["Architecture"]
         self._variables = {**request.task.variables("environment").values, **layout.variables}
         self._accounts = Accounts([], [], "")
+        self._tunnel: Stream | None = None
+        self._proxy: LoopbackProxy | None = None
 
-    def launch(self, image_name: str) -> None:
+    def launch(self, image_name: str, proxy_image: str | None) -> None:
         request, task = self._request, self._request.task
         manifest = pod_manifest(
             task,
@@ -97,6 +101,7 @@ class PodSandbox(ShellSandbox):
             arch=self._arch,
             lifetime_sec=request.lifetime_sec,
             variables=self.layout.variables,
+            proxy_image=proxy_image,
         )
         note_used(self.pod.cluster, request.run)
         queue_sec, pull_sec = (
@@ -104,6 +109,9 @@ class PodSandbox(ShellSandbox):
             task.config.environment.build_timeout_sec,
         )
         self.pod.start(manifest, request.report, queue_sec=queue_sec, pull_sec=pull_sec)
+        if proxy_image:
+            self._tunnel = self.pod.attach_proxy()
+            self._proxy = LoopbackProxy(self._tunnel.channel)
         self._accounts = Accounts.parse(administer(self, SURVEY))
         self._check_users()
         self.make_workdir(task.config.agent.user)
@@ -123,6 +131,8 @@ class PodSandbox(ShellSandbox):
             raise fault
         if done.exit_code == KILLED and self.pod.cut_connections > cut_before:
             raise InfrastructureError(Fault.ENGINE, "the connection to the pod was cut")
+        if self._tunnel and self._tunnel.has_ended and not isinstance(command, OwnScript):
+            raise self.pod.diagnose() or InfrastructureError(Fault.ENGINE, "the connection to the pod's proxy was cut")
         return done
 
     def open_shell(self, user: str) -> Channel:
@@ -141,11 +151,13 @@ class PodSandbox(ShellSandbox):
         return exports(({} if keeps_home else {"HOME": self._accounts.home(user)}) | self._variables)
 
     def reach(self, url: str) -> str:
-        if target := loopback_address(url):
-            raise InfrastructureError(
-                Fault.SETUP, f"a pod cannot reach {target[0]}:{target[1]} on this machine; give an address that it can"
-            )
-        return url
+        return self._way_to_host().reach(url) if loopback_address(url) else url
+
+    def divert(self, endpoints: Sequence[tuple[str, int]], port: int, env: Mapping[str, str]) -> dict[str, str]:
+        """All other traffic leaves from the pod, so this machine's own proxy variables play no part."""
+        of_image = dict(entry.partition("=")[::2] for entry in self._settings.get("Env") or ())
+        route = route_of(proxy_settings(of_image, self._variables, env))._replace(endpoints=endpoints, gateway=port)
+        return proxy_variables(self._way_to_host().url_for(route), route)
 
     def memory_kills(self) -> int:
         # With version 2 of cgroups, one kill takes the whole container.
@@ -158,6 +170,13 @@ class PodSandbox(ShellSandbox):
 
     def destroy(self) -> None:
         self.pod.remove()
+
+    def _way_to_host(self) -> LoopbackProxy:
+        if not self._proxy:
+            raise InfrastructureError(
+                Fault.SETUP, "this pod has no way to your machine's localhost; list the address in Plan.model_urls"
+            )
+        return self._proxy
 
     def _check_users(self) -> None:
         config = self._request.task.config

@@ -23,6 +23,7 @@ class Stream:
         self._socket = websocket.sock = _SharedSocket(websocket.sock)
         self._writing = threading.Lock()
         self._end_is_due = False
+        self.has_ended = False
         self.was_cut = False
         """It ended although its process had not, and not by our wish."""
 
@@ -49,7 +50,7 @@ class Stream:
                     yield data[0], data[1:]
                 elif data[1:] and data.startswith(_EXIT_STATUS):
                     self._end_is_due = True
-        self.was_cut = not self._end_is_due
+        self.has_ended, self.was_cut = True, not self._end_is_due
 
     def keep_alive(self) -> None:
         """Load balancers drop a connection that is silent, as that of a thinking agent is."""

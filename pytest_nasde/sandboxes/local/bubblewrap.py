@@ -28,22 +28,23 @@ _ISOLATION = (
 @cache
 def works() -> bool:
     """It can be installed and still be refused its namespaces, inside a container for example."""
-    if not (shutil.which("bwrap") and shutil.which("setsid")):
+    if not all(map(shutil.which, ("bwrap", "setsid", "nsenter"))):
         return False
     # Binding all of / would fail whenever any mount on the machine goes away meanwhile, as a container's does.
     system = (word for folder in SYSTEM_FOLDERS for word in ("--ro-bind-try", folder, folder))
-    trial = ["bwrap", *_ISOLATION, *system, "--proc", "/proc", "--dev", "/dev", "/bin/sh", "-c", ":"]
+    trial = ["bwrap", *_ISOLATION, "--unshare-net", *system, "--proc", "/proc", "--dev", "/dev", "/bin/sh", "-c", ":"]
     return subprocess.run(trial, capture_output=True).returncode == 0
 
 
 def command(
     root: Path, request: SandboxRequest, mounts: Sequence[tuple[Path, str]], *, own_terminal: bool = False
 ) -> list[str]:
+    """It shares its caller's network unless `--unshare-net` is added."""
     # A new session would cost a shell its job control, and is only there to protect the user's terminal.
     isolation = [option for option in _ISOLATION if not (own_terminal and option == "--new-session")]
     arguments = [shutil.which("bwrap") or "bwrap", *isolation, "--bind", str(root), "/"]
-    if request.task.config.environment.network == "no-network":
-        arguments.append("--unshare-net")
+    # Inside another sandbox's namespaces we would otherwise pass for root.
+    arguments += ["--uid", str(os.getuid()), "--gid", str(os.getgid())]
     hidden = _hidden(request)
     # Outer folders first, so that whatever is named more exactly decides.
     for path in sorted({*_beside_plugins(visible(request), request), *hidden}):

@@ -1,6 +1,7 @@
 """A private folder on this machine per trial, under bubblewrap where that works."""
 
 import io
+import json
 import os
 import platform
 import shutil
@@ -9,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,11 +23,25 @@ from pytest_nasde.errors import Fault, InfrastructureError
 from pytest_nasde.host.cache import cached_folder, digest, remove_tree
 from pytest_nasde.host.programs import last_lines, run_program
 from pytest_nasde.host.run_state import Key
-from pytest_nasde.sandboxes.base import Layout, Platform, Sandbox, SandboxRequest, Tool, network_modes
+from pytest_nasde.sandboxes.base import (
+    Finished,
+    Layout,
+    OwnScript,
+    Platform,
+    Sandbox,
+    SandboxRequest,
+    Tool,
+    administer,
+    baseline,
+    network_modes,
+)
 from pytest_nasde.sandboxes.ledger import kept_folder, note_made
 from pytest_nasde.sandboxes.listing import Touched, read_touched, touched_script
 from pytest_nasde.sandboxes.local import bubblewrap
+from pytest_nasde.sandboxes.local.namespace import RESOLVER_SETTINGS, forwarded_resolver_settings
+from pytest_nasde.sandboxes.local.network import HostNetwork, OwnNetwork
 from pytest_nasde.sandboxes.posix import Process, ShellSandbox
+from pytest_nasde.sandboxes.proxy.addresses import loopback_address
 from pytest_nasde.sandboxes.shell import Channel, exports, pipe_channel
 
 if TYPE_CHECKING:
@@ -41,6 +56,7 @@ _INHERITED = ("LANG", "LC_ALL", "TZ", "SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS
 @dataclass(frozen=True)
 class Local:
     allow_unconfined: bool = False
+    uses_gateway = True
 
     @property
     def name(self) -> str:
@@ -80,11 +96,11 @@ class Local:
         return problems
 
     def model_problems(self, task: Task, urls: Sequence[str]) -> list[str]:
-        if not urls or task.config.environment.network != "no-network":
+        if all(map(loopback_address, urls)) or task.config.environment.network != "no-network":
             return []
         return [
-            f"{task.where}: the local sandbox cannot honour no-network for an agent that has to reach its model; "
-            "use Docker"
+            f"{task.where}: the local sandbox cannot honour no-network for an agent that has to reach its model "
+            "without the gateway; use Docker"
         ]
 
     def host_paths(self, task: Task) -> list[Path]:
@@ -107,9 +123,9 @@ class Local:
     def attach(self, sandbox: Sandbox, script: str, *, user: str | None, terminal: bool) -> int:
         assert isinstance(sandbox, LocalSandbox)
         starter = f"{sandbox.layout.private}/attach.sh"
-        sandbox.upload([File(starter, os.fsencode(f'{exports(sandbox.variables)}. "$1"'))])
-        confined = isinstance(sandbox, ConfinedSandbox)
-        walls = bubblewrap.command(sandbox.root, sandbox.request, [], own_terminal=terminal) if confined else []
+        variables = sandbox.variables | sandbox.network.variables_for({})
+        sandbox.upload([File(starter, os.fsencode(f'{exports(variables)}. "$1"'))])
+        walls = sandbox.visitors_walls(terminal=terminal) if isinstance(sandbox, ConfinedSandbox) else []
         return _hand_over([*walls, "/bin/sh", starter, script], terminal=terminal)
 
     def _copy_of(self, template: Path, request: SandboxRequest) -> Sandbox:
@@ -140,10 +156,26 @@ class LocalSandbox(ShellSandbox):
             **request.task.variables("environment").values,
             **self.layout.variables,
         }
+        self.network = HostNetwork(request)
         self._children: list[subprocess.Popen[bytes]] = []
 
-    def spawn(self, argv: list[str]) -> "subprocess.Popen[bytes]":
-        pipes: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    def exec(self, command: str, **options: Any) -> Finished:
+        """A command that lost its network must not pass for one that failed. Our own need none."""
+        if isinstance(command, OwnScript):
+            return super().exec(command, **options)
+        options["env"] = self.network.variables_for(options.get("env") or {})
+        done = super().exec(command, **options)
+        self.network.check()
+        return done
+
+    def reach(self, url: str) -> str:
+        return self.network.reach(url)
+
+    def divert(self, endpoints: Sequence[tuple[str, int]], port: int, env: Mapping[str, str]) -> dict[str, str]:
+        return self.network.divert(endpoints, port, env)
+
+    def spawn(self, argv: list[str], *shared: int) -> "subprocess.Popen[bytes]":
+        pipes: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE) | {"pass_fds": shared}
         child = subprocess.Popen(argv, env=self.variables, cwd="/", bufsize=0, start_new_session=True, **pipes)
         self._children.append(child)
         return child
@@ -171,6 +203,7 @@ class LocalSandbox(ShellSandbox):
                     child.wait(2)
                 finally:
                     child.kill()
+        self.network.close()
 
 
 class ConfinedSandbox(LocalSandbox):
@@ -180,12 +213,30 @@ class ConfinedSandbox(LocalSandbox):
         super().__init__(request, folder, start_key, "")
         self._pipes = folder / "pipes"
         self._opened = 0
+        self._resolver: list[tuple[Path, str]] = []
 
     def launch(self, tools: list[Tool]) -> None:
-        self._pipes.mkdir()
-        mounts = [(self._pipes, "/nasde/pipes"), *((tool.folder, f"{self.layout.tools}/{tool.name}") for tool in tools)]
-        # The outer shell reaps orphans, and takes over if the inner one is killed.
-        self._launcher = self.spawn([*bubblewrap.command(self.root, self.request, mounts), "sh", "-c", "sh; exec sh"])
+        if settings := forwarded_resolver_settings():
+            (self.folder / "resolv.conf").write_text(settings)
+            self._resolver = [(self.folder / "resolv.conf", str(RESOLVER_SETTINGS.resolve()))]
+        mounts = [*self._resolver, *((tool.folder, f"{self.layout.tools}/{tool.name}") for tool in tools)]
+        with (self.folder / "bubblewrap.json").open("w+") as facts:
+            self._start_launcher(mounts, ["--unshare-net", "--info-fd", str(facts.fileno())], facts.fileno())
+            # The namespaces can be entered only once bubblewrap has set them up.
+            administer(self, ":")
+            facts.seek(0)
+            self.network = network = OwnNetwork(self.request)
+            network.start(json.load(facts)["child-pid"], self.folder)
+
+    def launch_for_setup(self) -> None:
+        """Like an image's build, it is no trial: it runs once, and may use a package cache on the host's loopback."""
+        self._start_launcher([], ["--unshare-net"] if baseline(self.request.task).mode == "no-network" else [])
+
+    def visitors_walls(self, *, terminal: bool) -> list[str]:
+        """A second bubblewrap, on the same files and network."""
+        assert isinstance(self.network, OwnNetwork)
+        walls = bubblewrap.command(self.root, self.request, self._resolver, own_terminal=terminal)
+        return [*self.network.namespace.entrance, *walls]
 
     def open_shell(self, user: str) -> Channel:
         self._opened += 1
@@ -210,6 +261,12 @@ class ConfinedSandbox(LocalSandbox):
             reader.close()
         self._launcher.kill()
         raise InfrastructureError(Fault.ENGINE, f"bubblewrap has ended: {last_lines(self._launcher.stderr.read(), 3)}")
+
+    def _start_launcher(self, mounts: list[tuple[Path, str]], options: list[str], *shared: int) -> None:
+        self._pipes.mkdir()
+        walls = bubblewrap.command(self.root, self.request, [(self._pipes, "/nasde/pipes"), *mounts])
+        # The outer shell reaps orphans, and takes over if the inner one is killed.
+        self._launcher = self.spawn([*walls, *options, "sh", "-c", "sh; exec sh"], *shared)
 
     def _inner_name(self) -> bytes:
         return b"/nasde/pipes/%d" % self._opened
@@ -287,7 +344,7 @@ def _template(request: SandboxRequest, *, with_setup: bool) -> Path:
             scratch = Path(tempfile.mkdtemp(prefix=f"nasde-{request.run.id}-"))
             with closing(ConfinedSandbox(request, scratch, key)) as sandbox:
                 sandbox.root = folder
-                sandbox.launch([])
+                sandbox.launch_for_setup()
                 _run_setup(sandbox, request)
 
     return Path(request.run.once(_TEMPLATE.of(key), lambda: str(cached_folder("local", key, fill))))
