@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import ClassVar, Protocol
 
+from pytest_nasde.agents.apis import Access, access_of
 from pytest_nasde.agents.models import named_urls
 from pytest_nasde.agents.trajectory import Trajectory
 from pytest_nasde.benchmark.equipment.gathering import Equipment, equip
@@ -15,9 +16,10 @@ from pytest_nasde.benchmark.task import Task
 from pytest_nasde.benchmark.variables import expand
 from pytest_nasde.benchmark.variant import Variant
 from pytest_nasde.errors import ConfigError, Findings, InfrastructureError
+from pytest_nasde.gateway.traffic import Traffic
 from pytest_nasde.host.clock import awake_time
 from pytest_nasde.results.records import ModelCall
-from pytest_nasde.sandboxes.base import Finished, Platform, Sandbox, Sink, Tool
+from pytest_nasde.sandboxes.base import Finished, MovingLimit, Platform, Sandbox, Sink, Tool
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,13 @@ class Plan:
     max_attempts: int | None = None
     model_urls: Sequence[str] = ()
     """What the agent must reach however the task restricts the network."""
+    gateway_urls: Sequence[str] = ()
+    """Those of `model_urls` that it can reach through the gateway."""
+    wants_gateway: bool = True
+    keys: Sequence[str] = ()
+    """The variables of `env` whose values stay on the host while it does."""
+    holds_login: bool = False
+    """It has a credential that has to be inside even then, such as a subscription's."""
     identity: object = None
     """Anything else, JSON-like, that makes this configuration differ from another."""
 
@@ -79,12 +88,17 @@ class AgentSession:
     private: str
     """A folder of the agent's own, outside the workspace. It is removed before the tests."""
     deadline: float
-    """On the clock `awake_time`."""
+    """On the clock `awake_time`, if the agent never has to wait for its model's service."""
     stdout_log: Sink
     stderr_log: Sink
     report_spending: Callable[[Sequence[ModelCall]], None]
     apply_patch: Callable[[Path], None]
     finished: list[Finished] = field(default_factory=list)
+    traffic: Traffic = field(default_factory=Traffic)
+    """What has passed the gateway so far."""
+
+    def time_left(self) -> float:
+        return 0 if self.traffic.halt else self.deadline + self.traffic.waited_sec - awake_time()
 
     def exec(
         self,
@@ -107,7 +121,7 @@ class AgentSession:
             user=self.task.config.agent.user,
             env={**self.plan.env, **(env or {})},
             stdin=stdin.encode(),
-            timeout=max(self.deadline - awake_time(), 0.001),
+            timeout=MovingLimit(self.time_left),
             stdout=partial(follow, self.stdout_log, stdout),
             stderr=partial(follow, self.stderr_log, stderr),
         )
@@ -183,20 +197,27 @@ class BaseAgent:
         findings = Findings()
         with findings.gathering():
             variables = variant.variables()
+            access = self._access(variant, variables.values)
         with findings.gathering():
             equipment = equip(task, variant)
         findings.raise_problems()
         files = [*equipment.files, *self._skill_files(equipment, variant)]
         outside = [file for file in files if file.path.startswith(("~/", "/"))]
         return Plan(
-            env=variables.values,
-            secrets=variables.from_host.union(equipment.variables.values()),
+            env=variables.values | access.env,
+            secrets=variables.from_host.union(equipment.variables.values(), access.secrets),
             workspace=[file for file in files if not file.path.startswith(("~/", "/"))],
             outside=outside,
-            model_urls=named_urls(variables.values),
+            model_urls=named_urls(variables.values | access.env),
+            gateway_urls=access.urls,
+            wants_gateway=variant.config.gateway,
+            keys=access.keys,
             equipment=equipment,
             context_tokens=equipment.context_tokens(),
         )
+
+    def _access(self, variant: Variant, own: Mapping[str, str]) -> Access:
+        return access_of(variant, own)
 
     def _skill_files(self, equipment: Equipment, variant: Variant) -> list[File]:
         skills = [skill for skill in equipment.skills if not (skill.plugin and self.loads_plugins)]

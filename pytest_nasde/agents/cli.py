@@ -1,6 +1,7 @@
 """What the adapters of real coding-agent CLIs share."""
 
 import posixpath
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from pytest_nasde.agents import install
+from pytest_nasde.agents.apis import Access
 from pytest_nasde.agents.base import AgentRun, AgentSession, BaseAgent, Plan
 from pytest_nasde.agents.models import named_urls
 from pytest_nasde.benchmark.documents import parse_document
@@ -22,6 +24,8 @@ from pytest_nasde.sandboxes.base import Finished, Platform, Tool
 _UNUSABLE = 78
 # For a check in front of a CLI's command line. Without one it would work on, at full price, with no shell.
 REFUSE = f'refuse() {{ printf "%s\\n" "$1" >&2; exit {_UNUSABLE}; }}\n'
+# A subscription's token is left out on purpose, and so are keys that sign a request.
+_KEY_VARIABLE = re.compile(r"_API_KEY$|^ANTHROPIC_(AUTH_TOKEN|CUSTOM_HEADERS)$|^AWS_BEARER_TOKEN_BEDROCK$")
 MISSING_TOOL = "install it in the task's image"
 
 
@@ -49,6 +53,8 @@ class CliAgent(BaseAgent, ABC):
     transports: ClassVar[Sequence[str]] = ("stdio", "http", "sse")
     has_turn_limit: ClassVar[bool] = True
     hides_tool_calls: ClassVar[bool] = False
+    uses_gateway: ClassVar[bool] = True
+    """False if it speaks none of the APIs that the gateway reads."""
 
     @abstractmethod
     def login(self, variant: Variant, host: Mapping[str, str], own: Mapping[str, str]) -> Login:
@@ -88,6 +94,7 @@ class CliAgent(BaseAgent, ABC):
             file for file in plan.outside if self.config_folder and file.path.startswith(f"~/{self.config_folder}/")
         ]
         first_read = next((name for name in self.reads if name in plan.equipment.instruction_files), None)
+        urls, keys = self.model_urls(variant, login.env), list(filter(_KEY_VARIABLE.search, login.env))
         return replace(
             plan,
             version=version,
@@ -98,7 +105,10 @@ class CliAgent(BaseAgent, ABC):
             outside=[file for file in plan.outside if file not in moved],
             private=[replace(file, path=posixpath.join(self.name, file.path.split("/", 2)[2])) for file in moved],
             logins=login.files,
-            model_urls=self.model_urls(variant, login.env),
+            model_urls=urls,
+            gateway_urls=urls if self.uses_gateway else (),
+            keys=keys,
+            holds_login=any(all(secret not in login.env[name] for name in keys) for secret in login.secrets),
             tools=tools,
             context_tokens=plan.equipment.context_tokens(set(plan.equipment.instruction_files) - {first_read}),
         )
@@ -108,6 +118,10 @@ class CliAgent(BaseAgent, ABC):
         own = session.variant.config.agent_path
         inner = self._own_program(session.variant)[1] if own else downloaded
         return f"{session.sandbox.layout.tools}/{self.name}/{inner}"
+
+    def _access(self, variant: Variant, own: Mapping[str, str]) -> Access:
+        """Its `login` decides."""
+        return Access()
 
     def _own_program(self, variant: Variant) -> tuple[Path, str]:
         return install.own_program(variant, self.program_name or self.name)
@@ -128,6 +142,8 @@ class CliAgent(BaseAgent, ABC):
                 f"should be one of {', '.join(self.efforts)}" if self.efforts else f"{self.name} has no such setting"
             )
             problems.append(f"reasoning_effort: {choices}")
+        if config.api:
+            problems.append(f'api: is for agent = "command" and for your own classes; {self.name} needs none')
         if config.max_turns and not self.has_turn_limit:
             problems.append(f"max_turns: {self.name} has no such limit; remove it")
         return [f"{variant.where}: {problem}" for problem in problems]

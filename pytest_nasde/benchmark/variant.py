@@ -47,6 +47,8 @@ class VariantFile(Table):
     max_turns: PositiveCount | None = None
     tasks: Texts = Field(default_factory=list)
     command: Word | None = None
+    api: Literal["anthropic", "openai", "gemini"] | None = None
+    gateway: bool = True
     agent_version: Word | None = None
     agent_path: Word | None = None
     env: Variables = Field(default_factory=dict)

@@ -16,6 +16,7 @@ def properties(trial: Trial, *, with_figures: bool) -> list[tuple[str, object]]:
     record, tokens = trial.record, trial.record.tokens
     values: dict[str, object] = {"task": record.task, "variant": record.variant, "attempt": record.attempt}
     values |= {"agent": record.agent.name, "model": record.agent.model}
+    values["answered_by"] = ",".join(record.agent.answered_by) or None
     if with_figures:
         values |= {
             "reward": record.reward,

@@ -1,6 +1,6 @@
 """The summary at the end of a run."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -66,7 +66,7 @@ def variant_row(name: str, summary: Summary) -> list[str]:
 def notes(variants: dict[str, Summary]) -> Iterator[str]:
     for name, summary in variants.items():
         records = summary.records
-        yield from (f"{name}: {line}" for line in _agent_notes(records))
+        yield from (f"{name}: {line}" for line in (*_agent_notes(records), *_model_notes(records)))
         for key, (mean, count) in summary.reward_means.items():
             if key != "reward" or any(record.reward not in {0, 1, None} for record in records):
                 yield f"{name}: mean {key} {mean:.3g} over {counted(count, 'trial')}"
@@ -93,6 +93,14 @@ def _agent_notes(records: Sequence[TrialRecord]) -> Iterator[str]:
         if ":" in agent:
             share = f" in {len(own)} of {counted(len(records), 'trial')}" if len(own) < len(records) else ""
             yield f"the agent was {agent}{share}"
+
+
+def _model_notes(records: Sequence[TrialRecord]) -> Iterator[str]:
+    if any("other_model" in record.marks for record in records):
+        counts = Counter(model for record in records for model in record.agent.answered_by)
+        yield "answered by " + some([f"{model} in {counted(n, 'trial')}" for model, n in counts.most_common()])
+    if (waited := sum(record.phases_sec.get("waiting", 0) for record in records)) >= 1:
+        yield f"waited {duration(waited)} for the model's service, which is not counted as agent time"
 
 
 def _treatment_notes(records: list[TrialRecord]) -> Iterator[str]:

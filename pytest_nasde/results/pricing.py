@@ -26,6 +26,8 @@ def price(call: ModelCall, overrides: Mapping[str, Price], *, asked_for: str = "
     listed = _listed_price(call, call.model.rpartition("/")[2])
     if listed is None and (override := _override(asked_for, overrides)):
         return _at_rates(call.tokens, override)
+    if listed is None and call.asked_for:
+        return price(call.model_copy(update={"model": call.asked_for, "asked_for": None}), overrides)
     return listed
 
 

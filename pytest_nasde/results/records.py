@@ -16,6 +16,10 @@ MARKS = {
     "timed_out": "the agent ran out of time",
     "max_turns": "the agent ran out of turns",
     "agent_limit": "the agent reached a limit of its own",
+    "refused": "the model refused",
+    "other_model": "another model answered",
+    "usage_incomplete": "the cost of a call is missing, as its reply was cut off or named none",
+    "call_refused": "the gateway refused a request that was no call to a model",
     "agent_crashed": "the agent ended abnormally",
     "verifier_timeout": "the tests ran out of time",
     "tampered": "the agent interfered with the tests or the reward",
@@ -68,6 +72,8 @@ class ModelCall(Record):
     tokens: Tokens
     is_sum: bool = False
     """Stands for several requests whose sizes are unknown."""
+    asked_for: str | None = None
+    """If another model answered."""
     cost_usd: float | None = None
 
 
@@ -81,8 +87,23 @@ class AgentRecord(Record):
     version: str | None = None
     model: str | None = None
     effort: str | None = None
+    answered_by: list[str] = Field(default_factory=list)
+    """The models that answered in its main conversation, as their service names them."""
     exit_code: int | None = None
     reply: str = ""
+
+
+class GatewayRecord(Record):
+    not_used_because: str | None = None
+    """Tokens and faults are then what the agent says they are."""
+    credential_inside: bool = False
+    """Whether the agent could read a real credential for its model."""
+
+    @property
+    def note(self) -> str:
+        direct = f"no gateway, as {self.not_used_because}, so tokens and faults are the agent's own account"
+        inside = "the model's credential is inside the sandbox"
+        return "; ".join([direct] * bool(self.not_used_because) + [inside] * self.credential_inside)
 
 
 class ChangedFile(Record):
@@ -212,6 +233,8 @@ class TrialRecord(Record):
     marks: dict[str, str] = Field(default_factory=dict)
     """Keys of `MARKS`, each with its details."""
     agent: AgentRecord
+    gateway: GatewayRecord | None = None
+    """None for an agent with no known model, and in the first release."""
     treatment: Treatment = Field(default_factory=Treatment)
     replay_of: str | None = None
     reused_from: str | None = None

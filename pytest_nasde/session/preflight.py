@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from pytest_nasde.agents.base import Agent, Plan
+from pytest_nasde.agents.observing import gateway_record
 from pytest_nasde.agents.registry import choose_agent, traits_named
 from pytest_nasde.benchmark.documents import shown
 from pytest_nasde.benchmark.project import Project
@@ -37,6 +38,7 @@ class Preflight:
         self.sandboxes: dict[Path, str] = {}
         """The name of each task's."""
         self.reviewers: dict[Path, str] = {}
+        self._gateways: dict[tuple[str, str], None] = {}
         self._checked: set[Path] = set()
         self._alike: defaultdict[tuple[Path, str], list[tuple[Task, Variant, Plan]]] = defaultdict(list)
 
@@ -52,6 +54,8 @@ class Preflight:
                 sandboxes = self._sandbox_for(task)
                 self.sandboxes[task.folder] = sandboxes.name
                 findings.problems += sandbox_problems(task, plan, sandboxes, keeps=self._options.keep_failed)
+                if plan.needs_model or plan.gateway_urls:
+                    self._gateways[variant.name, gateway_record(task, plan, sandboxes).note] = None
         if self._options.needs_reviewer(task, variant) and task.project.root not in self.reviewers:
             brought = "the nasde_reviewer fixture" if "reviewer" in replaced else None
             self.reviewers[task.project.root] = brought or self._reviewer(task, findings)
@@ -63,9 +67,9 @@ class Preflight:
         agent, plan = found
         self._alike[task.folder, configuration_fingerprint(variant, agent, plan)].append((task, variant, plan))
         if self._options.max_cost and traits_named(variant.config.agent).uses_model:
-            if plan.needs_model and variant.config.model:
+            if (plan.needs_model or plan.gateway_urls) and variant.config.model:
                 findings.problems += price_problems(variant.config.model, variant.project)
-            else:
+            elif not plan.gateway_urls:
                 findings.warnings.append(
                     f"{variant.where}: --nasde-max-cost counts only the usage that the agent reports"
                 )
@@ -96,6 +100,7 @@ class Preflight:
         variants = ", ".join(f"{name} (agent {agent})" if agent else name for name, agent in remarks)
         where = f"; sandbox: {', '.join(dict.fromkeys(self.sandboxes.values()))}" if self.sandboxes else ""
         lines = [f"{counted(len(cases), 'trial')} of {tasks}; variants: {variants}{where}"]
+        lines += [f"{name}: {note}" for name, note in self._gateways if note]
         if sum(each := [self._options.repetitions(case.task, case.variant) for case in cases]):
             by = f", by {', '.join(dict.fromkeys(self.reviewers.values()))}" if self.reviewers else ""
             lines.append(f"{counted(sum(each), 'review')}, {max(each)} a trial{by}")

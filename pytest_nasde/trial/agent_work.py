@@ -2,34 +2,35 @@
 
 import json
 import re
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
 
 from pytest_nasde.agents.base import AgentRun, AgentSession, Plan
+from pytest_nasde.agents.observing import gateway_record, observed
 from pytest_nasde.agents.trajectory import Step, ToolCall, Trajectory
 from pytest_nasde.benchmark.sources.repositories import address
 from pytest_nasde.benchmark.task import Task
 from pytest_nasde.errors import FailedStart, Fault, InfrastructureError
+from pytest_nasde.gateway.traffic import Exchange
 from pytest_nasde.host.clock import awake_time
 from pytest_nasde.results.pricing import price, total_cost
-from pytest_nasde.results.records import PARTS, ModelCall, Part, StepRecord, Treatment, TrialRecord
+from pytest_nasde.results.records import ModelCall, StepRecord, TrialRecord
 from pytest_nasde.results.store import TRAJECTORY, Trial
 from pytest_nasde.sandboxes.base import KILLED
 from pytest_nasde.trial.judging.verifier import copy_logs
 from pytest_nasde.trial.logs import Log
 from pytest_nasde.trial.memory import blame_memory, memory_kills
-from pytest_nasde.trial.recording import add_mark
+from pytest_nasde.trial.recording import add_mark, add_time, timed
 from pytest_nasde.trial.redaction import Redactor
 from pytest_nasde.trial.spec import TrialSpec
 from pytest_nasde.trial.staging import Staged
+from pytest_nasde.trial.status import over_budget
+from pytest_nasde.trial.treatment import missing_treatment, treatment_of
 from pytest_nasde.trial.workspace.patch import apply_patch
 from pytest_nasde.trial.workspace.tracking import Workspace
 
-_ANSWERS: dict[bool | None, Literal["yes", "no", "unknown"]] = {True: "yes", False: "no", None: "unknown"}
 _FETCH = re.compile(r"\b(curl|wget|gh|clone|fetch|pull|ls-remote|remote add|install|urlopen)\b")
 
 
@@ -45,6 +46,7 @@ class Work:
     failed_start: FailedStart | None = None
     kills_at_its_end: int = 0
     """Set if a command ended as a killed one does. It may only have passed on the fate of the code that it ran last."""
+    _first_call: Exchange | None = None
 
     def take_from(self, stored: Trial) -> None:
         """For work that is judged again."""
@@ -72,12 +74,14 @@ class Work:
                 report_spending=self._spend,
                 apply_patch=lambda patch: apply_patch(sandbox, workspace.start, patch, task.config.agent.user),
             )
-            run = spec.agent.run(session) or AgentRun()
+            self.report("the agent is working")
+            run = observed(self._timed_run, session, spec.run, self._objection)
+        self._note_traffic(session, run)
         self._spend(run.trajectory.calls, final=True)
         self._add(run, task)
         record.agent.version = run.version or record.agent.version
         record.agent.reply, record.replay_of = run.reply, run.replayed
-        record.treatment = _treatment_of(self.plan, self.so_far)
+        record.treatment = treatment_of(self.plan, self.so_far, self._first_call)
         record.agent.exit_code = session.finished[-1].exit_code if session.finished and not session.timed_out else None
         for mark, details in self._marks(run, session).items():
             add_mark(record, task, mark, details)
@@ -86,7 +90,7 @@ class Work:
             cost = total_cost(call.cost_usd for call in run.trajectory.calls)
             record.steps.append(StepRecord(name=task.step.name, cost_usd=cost))
             self._store(run.trajectory, task.instruction, folder)
-        fault = _missing_treatment(record.treatment) or run.fault
+        fault = missing_treatment(record.treatment) or run.fault
         # With any other fault it was we who stopped it.
         if record.agent.exit_code == KILLED and not self.plan.trusted and (not fault or fault.kind == Fault.AGENT):
             try:
@@ -101,6 +105,31 @@ class Work:
             with suppress(InfrastructureError):
                 copy_logs(sandbox, sandbox.changes(sandbox.layout.logs).written, folder, self.redactor)
             raise InfrastructureError(fault.kind, f"{fault}\n{err.end}".strip())
+
+    def _timed_run(self, session: AgentSession) -> AgentRun:
+        run = AgentRun()
+        try:
+            with timed(self.record, "agent"):
+                run = self.spec.agent.run(session) or run
+        finally:
+            for phase, seconds in (("idle", run.idle_sec), ("waiting", session.traffic.waited_sec)):
+                if seconds:
+                    add_time(self.record, "agent", -seconds)
+                    add_time(self.record, phase, seconds)
+        return run
+
+    def _objection(self, call: Exchange) -> InfrastructureError | None:
+        """Asked before each call is sent. Only the first of the main conversation has a `text`."""
+        return over_budget(self.spec.run)
+
+    def _note_traffic(self, session: AgentSession, run: AgentRun) -> None:
+        traffic, plan, record = session.traffic, self.plan, self.record
+        self._first_call = self._first_call or next(iter(traffic.main), None)
+        record.agent.answered_by = list(dict.fromkeys([*record.agent.answered_by, *traffic.answered_by()]))
+        if plan.needs_model or plan.gateway_urls:
+            record.gateway = gateway_record(session.task, plan, session.sandbox)
+            if run.trajectory.calls and not (traffic.calls or record.gateway.not_used_because):
+                record.gateway.not_used_because = "it saw no usage"
 
     def _marks(self, run: AgentRun, session: AgentSession) -> dict[str, str]:
         marks = dict(run.marks)
@@ -149,32 +178,6 @@ def _renamed(steps: list[Step], names: dict[str, str]) -> list[Step]:
         replace(step, tool_calls=[replace(call, subagent=names.get(call.subagent or "")) for call in step.tool_calls])
         for step in steps
     ]
-
-
-def _treatment_of(plan: Plan, run: AgentRun) -> Treatment:
-    """The proof that an arm got what it was meant to test."""
-    equipment, calls = plan.equipment, run.trajectory.tool_calls
-    uses = Counter(("skill", call.skill) for call in calls if call.skill)
-    uses += Counter(("mcp_server", call.server) for call in calls if call.server)
-    offered = [("skill", skill.full_name) for skill in equipment.skills]
-    offered += [("mcp_server", name) for name in equipment.servers]
-    offered += [("plugin", plugin.name) for plugin in equipment.plugins if ("plugin", plugin.name) in run.loaded]
-    parts = []
-    for kind, name in offered:
-        loaded = run.loaded.get((kind, name), True if uses[kind, name] else None)
-        counted = run.shows_use and kind != "plugin"
-        parts.append(Part(kind=kind, name=name, loaded=_ANSWERS[loaded], uses=uses[kind, name] if counted else None))
-    return Treatment(
-        parts=parts,
-        shows_use=run.shows_use,
-        context_tokens=plan.context_tokens,
-        permission_denials=run.permission_denials,
-    )
-
-
-def _missing_treatment(treatment: Treatment) -> InfrastructureError | None:
-    missing = [f"the {PARTS[part.kind]} {part.name!r}" for part in treatment.parts if part.loaded == "no"]
-    return InfrastructureError(Fault.TREATMENT, f"the agent did not load {', '.join(missing)}") if missing else None
 
 
 def _fetches_source(urls: Iterable[str], calls: Iterable[ToolCall], command: str | None) -> bool:

@@ -51,7 +51,7 @@ def fingerprints_of(spec: TrialSpec, plan: Plan) -> Fingerprints:
 
 def configuration_fingerprint(variant: Variant, agent: Agent, plan: Plan) -> str:
     """`[env]` counts as it is written, so the values of `${VAR}` references are no part of it."""
-    names = {"model", "reasoning_effort", "max_turns", "command", "env", "repo_config", "timeout_sec"}
+    names = {"model", "reasoning_effort", "max_turns", "command", "api", "env", "repo_config", "timeout_sec"}
     settings = variant.config.model_dump(include=names, exclude_defaults=True)
     equipment = plan.equipment
     staged = [files_digest(files) for files in (plan.workspace, plan.outside, plan.private)]

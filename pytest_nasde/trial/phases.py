@@ -6,9 +6,11 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 
 from pytest_nasde.agents.base import Plan, traits_of
+from pytest_nasde.agents.observing import direct_urls
 from pytest_nasde.benchmark.sources.starting_tree import StartingTree
 from pytest_nasde.benchmark.task import Task
 from pytest_nasde.errors import Fault, InfrastructureError
+from pytest_nasde.gateway.traffic import LONGEST_SILENCE_SEC, MAX_WAIT_SEC
 from pytest_nasde.host.text import some
 from pytest_nasde.results.records import TrialRecord
 from pytest_nasde.results.retention import note_writer
@@ -19,7 +21,7 @@ from pytest_nasde.trial.agent_work import Work
 from pytest_nasde.trial.judging.judge import LIFETIME_MARGIN_SEC, Judging, time_limit_sec
 from pytest_nasde.trial.judging.verifier import clear_step
 from pytest_nasde.trial.memory import blame_memory, memory_kills
-from pytest_nasde.trial.recording import add_mark, add_time, timed
+from pytest_nasde.trial.recording import add_mark, timed
 from pytest_nasde.trial.redaction import Redactor
 from pytest_nasde.trial.setup import built_marker, seed, set_up_step, use_network, with_image_skills
 from pytest_nasde.trial.spec import TrialSpec
@@ -63,8 +65,9 @@ class Try:
 
     def run(self, *, from_patch: bool = False) -> None:
         """With `from_patch` the agent has had its turn, and its stored work is applied in its place."""
+        waiting = MAX_WAIT_SEC + LONGEST_SILENCE_SEC if self.plan.gateway_urls else 0
         lifetime = sum(
-            self.spec.timeout_sec(step) + time_limit_sec(step) + step.config.environment.build_timeout_sec
+            self.spec.timeout_sec(step) + waiting + time_limit_sec(step) + step.config.environment.build_timeout_sec
             for step in self.task.steps
         )
         request = SandboxRequest(
@@ -152,12 +155,8 @@ class Try:
             self._holds_logins = True
             staged = stage(sandbox, self.plan, hidden, step.config.agent.user)
             record.hidden_files = sorted({*record.hidden_files, *hidden})
-            use_network(sandbox, step, step.config.agent, self.plan.model_urls)
-        with self._phase("agent", "the agent is working"):
-            work.run(step, workspace, staged)
-        if idle := work.so_far.idle_sec:
-            add_time(record, "agent", -idle)
-            add_time(record, "idle", idle)
+            use_network(sandbox, step, step.config.agent, direct_urls(self.plan, sandbox))
+        work.run(step, workspace, staged)
         self.agent_has_finished = True
         with self._phase("changes", "collecting the changes"):
             unstage(sandbox, staged)

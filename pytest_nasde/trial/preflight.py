@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Callable
 
 from pytest_nasde.agents.base import Agent, Plan, traits_of
+from pytest_nasde.agents.observing import direct_urls
 from pytest_nasde.benchmark.fingerprints import environment_key
 from pytest_nasde.benchmark.sources.starting_tree import pin_source
 from pytest_nasde.benchmark.task import Task
@@ -46,7 +47,7 @@ def sandbox_problems(task: Task, plan: Plan, sandboxes: SandboxFactory, *, keeps
     found = (sandboxes.problems(part, trusted=plan.trusted, plugins=plan.equipment.plugins) for part in task.parts)
     problems = list(dict.fromkeys(problem for own in found for problem in own))
     if isinstance(sandboxes, LimitsModels):
-        problems += sandboxes.model_problems(task, plan.model_urls)
+        problems += sandboxes.model_problems(task, direct_urls(plan, sandboxes))
     if keeps and not isinstance(sandboxes, Keeps):
         problems.append(
             f"--nasde-keep-failed: the sandbox {sandboxes.name} has no `keep` and `reopen` methods; drop the option"
@@ -57,6 +58,8 @@ def sandbox_problems(task: Task, plan: Plan, sandboxes: SandboxFactory, *, keeps
 def _pairing_problems(task: Task, variant: Variant, agent: Agent, plan: Plan) -> list[str]:
     if task.config.steps and not traits_of(agent).takes_steps:
         return [f"{task.where}: steps: cannot be replayed, as one patch holds them all"]
+    if variant.config.api and not plan.gateway_urls:
+        return [f"{variant.where}: api: would be ignored by {variant.config.agent}; remove it, or build on BaseAgent"]
     if plan.hides_tool_calls and any(c.is_required and c.type in {"tool_used", "tool_order"} for c in task.checks):
         return [
             f"{variant.where}: {task.name} checks tool calls, which this agent does not show; leave it out with `tasks`"

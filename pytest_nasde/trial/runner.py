@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from itertools import count
 
 from pytest_nasde.agents.base import Plan
+from pytest_nasde.agents.observing import limits_of
 from pytest_nasde.agents.registry import agent_name
 from pytest_nasde.benchmark.sources.starting_tree import pin_source
 from pytest_nasde.errors import Fault, Findings, InfrastructureError
-from pytest_nasde.host.cache import digest
 from pytest_nasde.host.retries import with_retries
-from pytest_nasde.host.run_state import Key
 from pytest_nasde.host.threads import heed_interrupt
 from pytest_nasde.results.records import Failure, Fingerprints, ModelCall, TrialRecord
 from pytest_nasde.results.store import RESULT, UNJUDGED, Trial
@@ -26,7 +25,6 @@ from pytest_nasde.trial.redaction import Redactor
 from pytest_nasde.trial.spec import TrialSpec
 from pytest_nasde.trial.status import Status
 
-_REFUSED_LOGIN = Key[str]("refused login")
 _FROM_THE_TESTS = ("verifier", "checks", "controls", "artifacts")
 
 
@@ -94,11 +92,11 @@ class Runner:
             self.record.sandbox, self.record.agent.version = spec.sandboxes.name, plan.version
             self.record.source_commit = source.commit if source else None
         blank = self.record.model_copy(deep=True)
-        refusal = _REFUSED_LOGIN.of(digest(spec.variant.config.agent, sorted(plan.secrets), dict(plan.env)))
+        limits = limits_of(plan, spec.variant, spec.run)
 
         def once() -> Try:
-            if not self.unjudged and (earlier := spec.run.get(refusal)):
-                raise InfrastructureError(Fault.LOGIN, f"not started, because in another trial {earlier}")
+            if not self.unjudged and (stopped := limits.stopped()):
+                raise stopped
             own = Try(spec, plan, source, self.record, self.redactor, self._report, self._keep_unjudged)
             tries.append(own)
             try:
@@ -106,8 +104,8 @@ class Runner:
                 mark_changed_host_files(spec, self.record)
                 own.run(from_patch=bool(self.unjudged))
             except InfrastructureError as error:
-                if error.kind == Fault.LOGIN:
-                    spec.run.put(refusal, self.redactor.text(str(error)))
+                if error.kind == Fault.LOGIN and not limits.stopped():
+                    limits.stop(InfrastructureError(error.kind, self.redactor.text(str(error))), whole_login=False)
                 raise
             return own
 
@@ -192,7 +190,7 @@ class Runner:
         data |= {key: self.redactor.json(data[key]) for key in from_sandbox}
         for step in data["steps"]:
             step["rewards"] = self.redactor.json(step["rewards"])
-        data["agent"]["reply"] = self.redactor.text(self.record.agent.reply)
+        data["agent"] |= {key: self.redactor.json(data["agent"][key]) for key in ("reply", "answered_by")}
         data |= {"duration_sec": round(time.monotonic() - self._began, 3), "error": error}
         record = TrialRecord.model_validate(data)
         add_up_usage(record, self._discarded_calls + self.record.calls)

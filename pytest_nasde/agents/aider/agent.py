@@ -85,10 +85,8 @@ class Aider(AnyModelAgent):
                 f"{home}/prompt": f" {prompt}" if prompt.startswith(("/", "!")) else prompt,
             }
         )
-        urls = {name: url for name, url in session.plan.env.items() if name.endswith(("_API_BASE", "_BASE_URL"))}
-        env = {name: session.sandbox.reach(url) for name, url in urls.items()}
         given = [name for name in _SETTINGS_FILES if name in staged or config.repo_config == "keep"]
-        env |= {"HOME": home, "PYTHONPATH": f"{home}/hook", "NASDE_AIDER_SETTINGS": json.dumps(given)}
+        env = {"HOME": home, "PYTHONPATH": f"{home}/hook", "NASDE_AIDER_SETTINGS": json.dumps(given)}
 
         command = [self.program(session, aider_install.PYTHON)]
         if not config.agent_path:

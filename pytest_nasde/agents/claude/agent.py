@@ -113,9 +113,8 @@ class Claude(CliAgent):
         command += [f"--effort={config.reasoning_effort}"] if config.reasoning_effort else []
         command += [f"--max-turns={config.max_turns}"] if config.max_turns else []
 
-        env = {name: session.sandbox.reach(url) for name, url in session.plan.env.items() if name.endswith("_BASE_URL")}
         # The CLI fills in the references in a plugin's servers from its own variables.
-        env |= {**(session.server_variables if session.plan.equipment.plugins else {}), "CLAUDE_CONFIG_DIR": config_dir}
+        env = {**(session.server_variables if session.plan.equipment.plugins else {}), "CLAUDE_CONFIG_DIR": config_dir}
         if session.plan.logins:
             env["GOOGLE_APPLICATION_CREDENTIALS"] = f"{session.private}/{GOOGLE_LOGIN_FILE}"
         # A prompt that starts with a slash would be run as one of the CLI's own commands.

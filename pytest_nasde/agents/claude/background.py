@@ -140,7 +140,7 @@ class Watch:
         with suppress(InfrastructureError):
             while self.idle_sec is None and not self._over.wait(_LOOK_INTERVAL_SEC):
                 with self._lock:
-                    since, in_time = self.tasks.waiting_since, awake_time() < self._session.deadline
+                    since, in_time = self.tasks.waiting_since, self._session.time_left() > 0
                     if since is not None and self.tasks.running and in_time and self._end_if_waiting_in_vain():
                         self.idle_sec = awake_time() - since
 
@@ -149,7 +149,9 @@ class Watch:
         self._looks.append((now, seen))
         while len(self._looks) > 1 and now - self._looks[1][0] >= REST_SEC:
             self._looks.popleft()
-        last_chance = now + _MARGIN_SEC >= min(self._session.deadline, *(t.started + t.limit_sec for t in tasks))
+        last_chance = now + _MARGIN_SEC >= min(
+            now + self._session.time_left(), *(t.started + t.limit_sec for t in tasks)
+        )
         if not last_chance and (self.tasks.expects_waking or now - self._looks[0][0] < REST_SEC):
             return False
         commands = _commands_of(tasks, seen)

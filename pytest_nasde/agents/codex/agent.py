@@ -185,7 +185,7 @@ def _settings(session: AgentSession, extra: Config) -> Config:
     provider: dict[str, Any] = {"name": "nasde", "request_max_retries": 2, "stream_max_retries": 4}
     provider |= {"requires_openai_auth": True} if session.plan.logins else {"env_key": KEY}
     if url := session.plan.env.get(BASE_URL):
-        provider["base_url"] = session.sandbox.reach(url)
+        provider["base_url"] = url
     effort = session.variant.config.reasoning_effort
     settings = merged(
         _DEFAULTS,

@@ -22,6 +22,7 @@ class Cursor(CliAgent):
     name = "cursor"
     program_name = _PROGRAM
     hides_tool_calls = True
+    uses_gateway = False
     default_version = "image"
     efforts = ()
     reads = ("AGENTS.md", "CLAUDE.md")

@@ -84,8 +84,7 @@ class Gemini(CliAgent):
         program = [self.program(session, "bundle/gemini.js")]
         if not session.variant.config.agent_path:
             program.insert(0, f"{session.sandbox.layout.tools}/node/node")
-        env = {name: session.sandbox.reach(url) for name, url in plan.env.items() if name.endswith("_BASE_URL")}
-        env["GEMINI_CLI_HOME"] = private
+        env = {"GEMINI_CLI_HOME": private}
         if any(file.path == GOOGLE_LOGIN_FILE for file in plan.logins):
             env["GOOGLE_APPLICATION_CREDENTIALS"] = f"{private}/{GOOGLE_LOGIN_FILE}"
         _link_staged_files(session)

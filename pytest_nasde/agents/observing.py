@@ -1,0 +1,184 @@
+"""Runs an agent behind the gateway, and puts what was seen there in the place of what the agent says of itself."""
+
+import re
+import socket
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache
+from importlib import import_module
+from urllib.parse import urlsplit
+
+from pytest_nasde.agents.base import AgentRun, AgentSession, Plan
+from pytest_nasde.agents.events import TextBudget
+from pytest_nasde.agents.trajectory import Step, ToolCall, Trajectory
+from pytest_nasde.benchmark.task import Task
+from pytest_nasde.benchmark.variant import Variant
+from pytest_nasde.errors import FailedStart, Fault, InfrastructureError
+from pytest_nasde.gateway.credentials import Placeholders
+from pytest_nasde.gateway.limits import Limits
+from pytest_nasde.gateway.traffic import Exchange, Traffic
+from pytest_nasde.gateway.wire.base import Reply
+from pytest_nasde.host.cache import digest
+from pytest_nasde.host.clock import awake_time
+from pytest_nasde.host.run_state import RunState
+from pytest_nasde.results.records import GatewayRecord, ModelCall
+from pytest_nasde.sandboxes.base import Diverts, Sandbox, SandboxFactory
+
+Objection = Callable[[Exchange], InfrastructureError | None]
+
+_ONLY_INSIDE = re.compile(r"[\w-]+|.+\.(svc|cluster\.local|docker\.internal|containers\.internal)")
+# What a CLI makes of a refusal or of a limit.
+_GUESSED_FAULTS = frozenset({Fault.AGENT, Fault.MODEL, Fault.RATE_LIMIT})
+
+
+def why_direct(plan: Plan, sandbox: Sandbox | SandboxFactory) -> str | None:
+    """Why the agent has to reach its model without the gateway, if it does."""
+    if not plan.wants_gateway:
+        return "the variant sets gateway = false"
+    if not plan.gateway_urls:
+        return "this agent cannot use it"
+    if not (isinstance(sandbox, Diverts) or getattr(sandbox, "uses_gateway", False)):
+        return "this sandbox cannot reach it"
+    hosts = (urlsplit(url).hostname or "" for url in plan.gateway_urls)
+    inside = next((host for host in hosts if _ONLY_INSIDE.fullmatch(host) and not _is_known_here(host)), None)
+    return inside and f"only the sandbox can reach {inside}"
+
+
+def direct_urls(plan: Plan, sandbox: Sandbox | SandboxFactory) -> list[str]:
+    """What the sandbox itself has to keep open."""
+    is_direct = why_direct(plan, sandbox)
+    return [url for url in plan.model_urls if is_direct or url not in plan.gateway_urls]
+
+
+def gateway_record(task: Task, plan: Plan, sandbox: Sandbox | SandboxFactory) -> GatewayRecord:
+    reason, keys = why_direct(plan, sandbox), {plan.env[name] for name in plan.keys} & plan.secrets
+    # The user may have given the same key to a server, or to the task.
+    given = {*plan.equipment.variables.values(), *task.variables("environment").from_host}
+    is_inside = plan.holds_login or bool(keys if reason else keys & given)
+    return GatewayRecord(not_used_because=reason, credential_inside=is_inside)
+
+
+def limits_of(plan: Plan, variant: Variant, run: RunState) -> Limits:
+    keys = {plan.env[name] for name in plan.keys} if plan.keys and not plan.holds_login else plan.secrets
+    hosts = {urlsplit(url).netloc for url in plan.gateway_urls or plan.model_urls} or {variant.name}
+    return Limits(run, digest(sorted(keys), sorted(hosts)), variant.config.model or "")
+
+
+def observed(
+    work: Callable[[AgentSession], AgentRun], session: AgentSession, state: RunState, objection: Objection
+) -> AgentRun:
+    """`objection` is asked before each call to the model."""
+    plan, variant, sandbox = session.plan, session.variant, session.sandbox
+    if why_direct(plan, sandbox):
+        env = {name: sandbox.reach(value) if value in plan.gateway_urls else value for name, value in plan.env.items()}
+        return work(replace(session, plan=replace(plan, env=env)))
+
+    # These bring the HTTP and TLS libraries.
+    from pytest_nasde.gateway.forwarding import Forwarder
+    from pytest_nasde.gateway.passage import passage
+    from pytest_nasde.gateway.upstream import Upstream
+
+    traffic, reporting, limit_sec = session.traffic, threading.Lock(), session.deadline - awake_time()
+
+    def report(own: Sequence[ModelCall] = ()) -> None:
+        with reporting:
+            if not (own and traffic.exchanges):
+                session.report_spending(own or traffic.calls)
+
+    forwarder = Forwarder(
+        traffic,
+        Upstream(variant.project.environ, plan.env),
+        Placeholders(plan.env, plan.keys),
+        limits_of(plan, variant, state),
+        variant.project.config.defaults.retry_wait_sec,
+        objection,
+        report,
+    )
+    try:
+        with passage(sandbox, forwarder, plan.gateway_urls, by_address=not plan.needs_model) as env:
+            # The prices take a while to load, and the agent's second call waits for the cost of its first.
+            threading.Thread(target=import_module, args=("genai_prices",), daemon=True).start()
+            inner = replace(
+                session, plan=replace(plan, env=env), report_spending=report, deadline=awake_time() + limit_sec
+            )
+            run = work(inner)
+            if traffic.halt:
+                session.finished[:] = [replace(done, timed_out=False) for done in session.finished]
+            traffic.settle(limit_sec, timed_out=session.timed_out)
+    finally:
+        traffic.await_last_calls()
+    return _as_seen(run, session) if traffic.exchanges or traffic.halt else run
+
+
+def _as_seen(run: AgentRun, session: AgentSession) -> AgentRun:
+    traffic, marks = session.traffic, dict(run.marks)
+    fault = traffic.fault(ended_well=not (session.timed_out or run.fault or "agent_crashed" in marks))
+    if fault or traffic.limit_met():
+        marks.pop("agent_crashed", None)
+    is_explained = run.fault and run.fault.kind in _GUESSED_FAULTS and traffic.limit_met()
+    has_started = isinstance(run.fault, FailedStart) and traffic.has_answers
+    trajectory = run.trajectory
+    if traffic.calls:
+        has_own = bool(trajectory.tool_calls or (trajectory.steps and session.plan.needs_model))
+        trajectory = _with_calls(trajectory, traffic) if has_own else trajectory_of(traffic)
+    return replace(
+        run,
+        trajectory=trajectory,
+        marks=marks | ({} if fault else traffic.marks(session.variant.config.model or "")),
+        fault=fault or (None if is_explained or has_started else run.fault),
+    )
+
+
+def trajectory_of(traffic: Traffic) -> Trajectory:
+    """For an agent that keeps none. Each conversation beside the main one that offers tools counts as a subagent's."""
+    trajectory, shorten, main = Trajectory(), TextBudget(), set(traffic.main)
+    for number, exchange in enumerate(list(traffic.exchanges), 1):
+        if not (reply := exchange.reply) or not (exchange in main or exchange.tools):
+            trajectory.other_calls += exchange.calls
+            continue
+        calls = [
+            ToolCall(use.id or f"call-{number}-{place}", use.name, use.arguments, use.result and shorten(use.result))
+            for place, use in enumerate(reply.tools.values(), 1)
+        ]
+        step = Step("agent", shorten(str(reply.text)), shorten(str(reply.reasoning)), exchange.began.isoformat(), calls)
+        _bill(step, exchange, trajectory)
+        (trajectory.steps if exchange in main else trajectory.subagents.setdefault(exchange.thread, [])).append(step)
+    return trajectory
+
+
+def _with_calls(trajectory: Trajectory, traffic: Traffic) -> Trajectory:
+    """Each call goes to the step that holds its reply. One that fits none still counts."""
+    unbilled = list(trajectory.all_steps())
+    trajectory.other_calls = []
+    for step in unbilled:
+        step.call = None
+    for exchange in (exchange for exchange in traffic.exchanges if exchange.calls):
+        reply = exchange.reply
+        if reply and (place := next((at for at, step in enumerate(unbilled) if _holds(step, reply)), None)) is not None:
+            _bill(unbilled.pop(place), exchange, trajectory)
+        else:
+            trajectory.other_calls += exchange.calls
+    return trajectory
+
+
+def _holds(step: Step, reply: Reply) -> bool:
+    if step.source != "agent":
+        return False
+    if uses := reply.tools.values():
+        # Some CLIs make ids of their own.
+        return any(use.id in call.id if use.id else use.name == call.name for use in uses for call in step.tool_calls)
+    return step.message.split()[:20] == str(reply.text).split()[:20]
+
+
+def _bill(step: Step, exchange: Exchange, trajectory: Trajectory) -> None:
+    step.call = next(iter(exchange.calls), None)
+    trajectory.other_calls += exchange.calls[1:]
+
+
+@cache
+def _is_known_here(host: str) -> bool:
+    try:
+        return bool(socket.getaddrinfo(host, None))
+    except (OSError, UnicodeError):
+        return False

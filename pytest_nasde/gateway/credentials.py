@@ -1,0 +1,52 @@
+"""Placeholders for the sandbox, and the keys that they stand for."""
+
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from urllib.parse import quote
+
+MARK = "nasde-placeholder-"
+
+# Some programs look at how a key starts.
+_KIND = re.compile(r"sk-ant-[a-z]+\d\d-|sk-(proj|svcacct|or)-|sk-|AIza|xai-|")
+_SHORTEST_SECRET = 8
+
+
+class Placeholders:
+    """Made for one run of one agent, and known to its gateway alone."""
+
+    def __init__(self, env: Mapping[str, str], names: Sequence[str]) -> None:
+        self._placeholders: dict[str, str] = {}
+        swapped = {name: self._swapped(name, env[name]) for name in names if env.get(name)}
+        copies = {env[name]: swapped[name] for name in swapped if len(env[name]) >= _SHORTEST_SECRET}
+        copies |= {key: own for key, own in self._placeholders.items() if len(key) >= _SHORTEST_SECRET}
+        self.env = {name: copies.get(value.strip(), value) for name, value in env.items()} | swapped
+
+    def __bool__(self) -> bool:
+        return bool(self._placeholders)
+
+    def are_in(self, text: str) -> bool:
+        return any(placeholder in text for placeholder in self._placeholders.values())
+
+    def reveal(self, text: str, *, in_url: bool = False) -> str:
+        for key, placeholder in self._placeholders.items():
+            text = text.replace(placeholder, quote(key, safe="") if in_url else key)
+        return text
+
+    def hide(self, data: bytes) -> bytes:
+        """Some services repeat a key in their error messages."""
+        for key, placeholder in self._placeholders.items():
+            if len(key) >= _SHORTEST_SECRET:
+                for form in (key, quote(key, safe="")):
+                    data = data.replace(form.encode(errors="replace"), placeholder.encode())
+        return data
+
+    def _swapped(self, name: str, value: str) -> str:
+        if not name.endswith("_HEADERS"):
+            return self._for(value.strip())
+        lines = (line.partition(":") for line in value.splitlines())
+        return "\n".join(f"{header}: {self._for(own.strip())}" for header, _, own in lines if own.strip())
+
+    def _for(self, key: str) -> str:
+        kind = _KIND.match(key)
+        return self._placeholders.setdefault(key, f"{kind[0] if kind else ''}{MARK}{secrets.token_hex(16)}")

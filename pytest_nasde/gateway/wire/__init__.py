@@ -1,0 +1,1 @@
+"""How each model API words its requests and replies."""
