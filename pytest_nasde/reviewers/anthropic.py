@@ -7,12 +7,12 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from pytest_nasde.agents.claude.login import BASE_URL, KEY, TOKEN, api_login, custom_headers
-from pytest_nasde.agents.claude.stream import request_tokens
 from pytest_nasde.agents.cli import Login
 from pytest_nasde.agents.events import model_fault
 from pytest_nasde.agents.models import CLAUDE_REVIEW_MODEL
 from pytest_nasde.benchmark.project import Project
 from pytest_nasde.errors import ConfigError, Fault, InfrastructureError
+from pytest_nasde.gateway.wire.anthropic import request_tokens
 from pytest_nasde.results.records import ModelCall
 from pytest_nasde.reviewers.answers import correction, parsed, refusal
 from pytest_nasde.reviewers.base import ASKS_AGAIN, WRAP_UP, Answer, Question, Setup
