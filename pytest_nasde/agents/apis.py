@@ -49,12 +49,13 @@ class Access:
 
 
 def access_of(variant: Variant, own: Mapping[str, str]) -> Access:
-    """`own` is the variant's `[env]`. An address in it names its API as well, but brings no key from the host."""
+    """`own` is the variant's `[env]`. For a command, an address in it names its API too, but brings no key."""
     access, own = Access(), filled(own)
+    may_infer = variant.config.gateway and variant.config.agent == "command"
     for name, api in APIS.items():
         if name == variant.config.api:
             env = _variables(api, own, filled(variant.project.environ), variant.where)
-        elif variant.config.gateway and first_set(own, *api.address_names).startswith(("http://", "https://")):
+        elif may_infer and first_set(own, *api.address_names).startswith(("http://", "https://")):
             env = {key: own[key] for key in (*api.address_names, *api.key_names) if key in own}
         else:
             continue

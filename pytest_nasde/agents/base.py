@@ -94,6 +94,8 @@ class AgentSession:
     report_spending: Callable[[Sequence[ModelCall]], None]
     apply_patch: Callable[[Path], None]
     finished: list[Finished] = field(default_factory=list)
+    host_env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """The plan's variables, for calls to the model from this machine."""
     traffic: Traffic = field(default_factory=Traffic)
     """What has passed the gateway so far."""
 

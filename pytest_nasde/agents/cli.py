@@ -95,6 +95,7 @@ class CliAgent(BaseAgent, ABC):
         ]
         first_read = next((name for name in self.reads if name in plan.equipment.instruction_files), None)
         urls, keys = self.model_urls(variant, login.env), list(filter(_KEY_VARIABLE.search, login.env))
+        holds_login = any(all(secret not in login.env[name] for name in keys) for secret in login.secrets)
         return replace(
             plan,
             version=version,
@@ -107,8 +108,9 @@ class CliAgent(BaseAgent, ABC):
             logins=login.files,
             model_urls=urls,
             gateway_urls=urls if self.uses_gateway else (),
-            keys=keys,
-            holds_login=any(all(secret not in login.env[name] for name in keys) for secret in login.secrets),
+            # A signature covers the headers as they were sent.
+            keys=[name for name in keys if not (holds_login and name.endswith("_HEADERS"))],
+            holds_login=holds_login,
             tools=tools,
             context_tokens=plan.equipment.context_tokens(set(plan.equipment.instruction_files) - {first_read}),
         )

@@ -72,7 +72,7 @@ def observed(
     plan, variant, sandbox = session.plan, session.variant, session.sandbox
     if why_direct(plan, sandbox):
         env = {name: sandbox.reach(value) if value in plan.gateway_urls else value for name, value in plan.env.items()}
-        return work(replace(session, plan=replace(plan, env=env)))
+        return work(replace(session, plan=replace(plan, env=env), host_env=plan.env))
 
     # These bring the HTTP and TLS libraries.
     from pytest_nasde.gateway.forwarding import Forwarder
@@ -81,9 +81,11 @@ def observed(
 
     traffic, reporting, limit_sec = session.traffic, threading.Lock(), session.deadline - awake_time()
 
+    has_ended = False
+
     def report(own: Sequence[ModelCall] = ()) -> None:
         with reporting:
-            if not (own and traffic.exchanges):
+            if not (has_ended or (own and traffic.exchanges)):
                 session.report_spending(own or traffic.calls)
 
     forwarder = Forwarder(
@@ -96,18 +98,28 @@ def observed(
         report,
     )
     try:
-        with passage(sandbox, forwarder, plan.gateway_urls, by_address=not plan.needs_model) as env:
+        with passage(sandbox, forwarder, plan.gateway_urls, by_address=not plan.needs_model) as (env, on_host):
             # The prices take a while to load, and the agent's second call waits for the cost of its first.
             threading.Thread(target=import_module, args=("genai_prices",), daemon=True).start()
-            inner = replace(
-                session, plan=replace(plan, env=env), report_spending=report, deadline=awake_time() + limit_sec
-            )
-            run = work(inner)
+            inner = replace(session, plan=replace(plan, env=env), host_env=on_host, report_spending=report)
+            inner.deadline = awake_time() + limit_sec
+            try:
+                run = work(inner)
+            except Exception as error:
+                # An agent on the host lets its SDK's errors through.
+                traffic.await_last_calls()
+                if isinstance(error, InfrastructureError) or not (
+                    traffic.fault(ended_well=False) or traffic.limit_met()
+                ):
+                    raise
+                run = AgentRun()
             if traffic.halt:
                 session.finished[:] = [replace(done, timed_out=False) for done in session.finished]
             traffic.settle(limit_sec, timed_out=session.timed_out)
     finally:
         traffic.await_last_calls()
+        with reporting:
+            has_ended = True
     return _as_seen(run, session) if traffic.exchanges or traffic.halt else run
 
 
@@ -118,13 +130,16 @@ def _as_seen(run: AgentRun, session: AgentSession) -> AgentRun:
         marks.pop("agent_crashed", None)
     is_explained = run.fault and run.fault.kind in _GUESSED_FAULTS and traffic.limit_met()
     has_started = isinstance(run.fault, FailedStart) and traffic.has_answers
-    trajectory = run.trajectory
+    trajectory, shows_use, equipment = run.trajectory, run.shows_use, session.plan.equipment
     if traffic.calls:
         has_own = bool(trajectory.tool_calls or (trajectory.steps and session.plan.needs_model))
         trajectory = _with_calls(trajectory, traffic) if has_own else trajectory_of(traffic)
+        # The wire names the tools, but only an adapter knows which of them is a skill or a server's.
+        shows_use |= any(own.tools for own in traffic.main) and not (has_own or equipment.skills or equipment.servers)
     return replace(
         run,
         trajectory=trajectory,
+        shows_use=shows_use,
         marks=marks | ({} if fault else traffic.marks(session.variant.config.model or "")),
         fault=fault or (None if is_explained or has_started else run.fault),
     )

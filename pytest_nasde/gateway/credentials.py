@@ -9,6 +9,7 @@ MARK = "nasde-placeholder-"
 
 # Some programs look at how a key starts.
 _KIND = re.compile(r"sk-ant-[a-z]+\d\d-|sk-(proj|svcacct|or)-|sk-|AIza|xai-|")
+_FOR_CREDENTIALS = re.compile("auth|key|token", re.IGNORECASE)
 _SHORTEST_SECRET = 8
 
 
@@ -17,6 +18,7 @@ class Placeholders:
 
     def __init__(self, env: Mapping[str, str], names: Sequence[str]) -> None:
         self._placeholders: dict[str, str] = {}
+        self._own_headers: set[str] = set()
         swapped = {name: self._swapped(name, env[name]) for name in names if env.get(name)}
         copies = {env[name]: swapped[name] for name in swapped if len(env[name]) >= _SHORTEST_SECRET}
         copies |= {key: own for key, own in self._placeholders.items() if len(key) >= _SHORTEST_SECRET}
@@ -28,10 +30,18 @@ class Placeholders:
     def are_in(self, text: str) -> bool:
         return any(placeholder in text for placeholder in self._placeholders.values())
 
-    def reveal(self, text: str, *, in_url: bool = False) -> str:
-        for key, placeholder in self._placeholders.items():
-            text = text.replace(placeholder, quote(key, safe="") if in_url else key)
-        return text
+    def reveal(self, field: str, value: str) -> str:
+        """`field` names a header or a query's parameter. In one that is not for credentials, a key might be echoed."""
+        if _FOR_CREDENTIALS.search(field) or field.lower() in self._own_headers:
+            for key, placeholder in self._placeholders.items():
+                value = value.replace(placeholder, key)
+        return value
+
+    def reveal_in_target(self, target: str) -> str:
+        def revealed(found: re.Match[str]) -> str:
+            return f"{found[1]}={quote(self.reveal(found[1], found[2]), safe='')}"
+
+        return re.sub(rf"(?<=[?&])([\w-]+)=([\w-]*{MARK}\w+)(?=&|$)", revealed, target)
 
     def hide(self, data: bytes) -> bytes:
         """Some services repeat a key in their error messages."""
@@ -44,7 +54,8 @@ class Placeholders:
     def _swapped(self, name: str, value: str) -> str:
         if not name.endswith("_HEADERS"):
             return self._for(value.strip())
-        lines = (line.partition(":") for line in value.splitlines())
+        lines = [line.partition(":") for line in value.splitlines()]
+        self._own_headers |= {header.strip().lower() for header, _, _ in lines}
         return "\n".join(f"{header}: {self._for(own.strip())}" for header, _, own in lines if own.strip())
 
     def _for(self, key: str) -> str:

@@ -179,9 +179,8 @@ class Forwarder:
             self.traffic.stop(trouble.fault())
 
     def _send(self, request: Request) -> urllib3.BaseHTTPResponse | _Failure:
-        headers = [(name, self.placeholders.reveal(value)) for name, value in request.headers]
-        path, mark, query = request.target.partition("?")
-        target = path + mark + self.placeholders.reveal(query, in_url=True)
+        headers = [(name, self.placeholders.reveal(name, value)) for name, value in request.headers]
+        target = self.placeholders.reveal_in_target(request.target)
         try:
             response = self.upstream.send(request.method, request.origin, target, headers, request.body)
             if response.status < 300:

@@ -35,14 +35,15 @@ printf %s "$store"
 @contextmanager
 def passage(
     sandbox: Sandbox, forwarder: Forwarder, urls: Sequence[str], *, by_address: bool
-) -> Iterator[dict[str, str]]:
-    """Gives the agent's variables: with placeholders for its keys, and with what leads it to the gateway.
+) -> Iterator[tuple[dict[str, str], dict[str, str]]]:
+    """Gives the agent's variables, with placeholders and the way to the gateway: from the sandbox, and from the host.
 
     With `by_address` every variable that holds one of `urls` points at the gateway. Otherwise only those do that no
     proxy can serve, as another address would change what a CLI sends.
     """
     assert isinstance(sandbox, Diverts)
     server, env = GatewayServer(forwarder.handle), dict(forwarder.placeholders.env)
+    on_host = dict(env)
     proxied = [url for url in urls if url.startswith("https:") and not is_loopback(urlsplit(url).hostname or "")]
     with ExitStack() as closing:
         for step in (forwarder.upstream.close, server.close, forwarder.closed.set):
@@ -52,8 +53,9 @@ def passage(
             parts = urlsplit(url)
             login, at, _ = parts.netloc.rpartition("@")
             own = parts._replace(scheme="http", netloc=f"{login}{at}127.0.0.1:{server.serve_origin(origin_of(url))}")
-            inside = sandbox.reach(own.geturl())
-            env = {name: inside if value == url else value for name, value in env.items()}
+            names = [name for name, value in env.items() if value == url]
+            on_host |= dict.fromkeys(names, own.geturl())
+            env |= dict.fromkeys(names, sandbox.reach(own.geturl()))
         if proxied:
             endpoints = [(own.hostname or "", own.port or 443) for own in map(urlsplit, proxied)]
             authority, context = certified(forwarder.limits.run, [host for host, _ in endpoints])
@@ -61,7 +63,7 @@ def passage(
             env |= _trusting(sandbox, authority, forwarder.upstream.authorities, env) | sandbox.divert(
                 endpoints, port, env
             )
-        yield env
+        yield env, on_host
 
 
 def _trusting(sandbox: Sandbox, authority: str, users_files: Sequence[str], env: Mapping[str, str]) -> dict[str, str]:

@@ -25,15 +25,17 @@ def test_only_the_variables_that_hold_a_key_change():
     assert "secret" not in str(placeholders.env)
     assert placeholders.env["A_API_KEY"].startswith("sk-ant-api03-")
     assert placeholders.env["MODE"] == "x"
-    assert {name: placeholders.reveal(value) for name, value in placeholders.env.items()} == env
+    assert {name: placeholders.reveal("x-team", value) for name, value in placeholders.env.items()} == env
 
 
-def test_the_service_gets_the_key_wherever_the_placeholder_was(gateway, model):
+def test_the_service_gets_the_key_only_in_fields_for_credentials(gateway, model):
     path, body = request_for("gemini")
-    gateway.send(f"{path}&key={gateway.placeholder}", body, headers={"authorization": f"Bearer {gateway.placeholder}"})
+    headers = {"authorization": f"Bearer {gateway.placeholder}", "x-note": gateway.placeholder}
+    gateway.send(f"{path}&note={gateway.placeholder}&key={gateway.placeholder}", body, headers=headers)
     [request] = model.requests
     assert (request.headers["x-api-key"], request.headers["authorization"]) == (KEY, f"Bearer {KEY}")
-    assert request.path.endswith(f"&key={KEY}")
+    assert request.path.endswith(f"&note={gateway.placeholder}&key={KEY}")
+    assert request.headers["x-note"] == gateway.placeholder
 
 
 def test_a_key_that_the_service_repeats_does_not_come_back(gateway, model):

@@ -40,7 +40,7 @@ def prepared(bench, model, /, **variant):
 
 
 def test_a_command_agent_has_tokens_a_cost_and_a_trajectory(any_bench, model):
-    prepared(any_bench, model).task()
+    prepared(any_bench, model).task(nasde={"check": [{"type": "tool_used", "tool": "sh"}]})
     model.script(sh("touch done; echo $OPENAI_API_KEY"), Say("Finished."))
     result = any_bench.run()
     record, steps = result.record, result.trial.trajectory["steps"]
@@ -85,6 +85,30 @@ def test_each_api_has_its_usual_variables(bench, model, api, arguments):
     result = bench.run()
     assert result.trial.passed, result
     assert_counts_what_was_billed(result.record, model)
+
+
+def test_a_class_that_calls_the_model_from_the_host_is_metered_and_judged(docker_bench, model):
+    own = """
+        import anthropic
+        from pytest_nasde.agents.base import BaseAgent
+
+        class Own(BaseAgent):
+            def run(self, session):
+                env, said = session.host_env, [{"role": "user", "content": session.task.instruction}]
+                client = anthropic.Anthropic(api_key=env["ANTHROPIC_API_KEY"], base_url=env["ANTHROPIC_BASE_URL"])
+                for _ in range(2):
+                    reply = client.messages.create(model="claude-opus-4-6", max_tokens=9, messages=said).content[0].text
+                    said += [{"role": "assistant", "content": reply}, {"role": "user", "content": "Go on."}]
+                    session.exec(reply)
+    """
+    prepared(docker_bench, model, agent="own:Own", command=None, model=None, api="anthropic").write({"own.py": own})
+    docker_bench.env |= {"ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": model.url}
+    for name, replies in {"solves": [Say("true"), Say("touch done")], "overflows": [Say("true"), OVERFLOW]}.items():
+        docker_bench.task(name, instruction=f"CASE-{name}.")
+        model.script(*replies, when=f"CASE-{name}.")
+    result = docker_bench.run()
+    endings = [(own.outcome, list(own.record.marks), len(own.record.calls)) for own in result.trials]
+    assert endings == [("failed", ["agent_limit"], 1), ("passed", [], 2)], result
 
 
 def test_the_model_the_service_and_the_agent_each_get_their_own_blame(bench, model):

@@ -1,5 +1,6 @@
 """A request and a reply, in one form for every API."""
 
+import io
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -22,17 +23,17 @@ class Text:
     """Grows by pieces, up to a limit."""
 
     def __init__(self) -> None:
-        self._text, self._is_cut = "", False
+        self._buffer = io.StringIO()
 
     def add(self, piece: object) -> None:
-        if isinstance(piece, str) and not self._is_cut:
-            self._text += piece
-            if len(self._text) > _MAX_TEXT_CHARS:
-                # Cut at white space only: half a secret would get past the redactor.
-                self._text, self._is_cut = "".join(self._text[:_MAX_TEXT_CHARS].rsplit(None, 1)[:-1]) + " [cut]", True
+        if isinstance(piece, str) and self._buffer.tell() <= _MAX_TEXT_CHARS:
+            self._buffer.write(piece[: _MAX_TEXT_CHARS + 1])
 
     def __str__(self) -> str:
-        return self._text
+        if len(text := self._buffer.getvalue()) <= _MAX_TEXT_CHARS:
+            return text
+        # Cut at white space only: half a secret would get past the redactor.
+        return "".join(text[:_MAX_TEXT_CHARS].rsplit(None, 1)[:-1]) + " [cut]"
 
 
 @dataclass
