@@ -60,6 +60,8 @@ class Plan:
     tools: Callable[[Platform], Sequence[Tool]] | None = None
     equipment: Equipment = field(default_factory=Equipment)
     context_tokens: int = 0
+    loads_plugins: bool = False
+    skill_switches: Sequence[str] = ()
     hides_tool_calls: bool = False
     max_attempts: int | None = None
     model_urls: Sequence[str] = ()
@@ -194,6 +196,8 @@ class BaseAgent:
     """None if the agent has no skills."""
     loads_plugins: ClassVar[bool] = False
     """Otherwise a plugin's skills are staged like any other."""
+    skill_switches: ClassVar[Sequence[str]] = ()
+    """Those of `Skill.switches` that it is known to obey."""
 
     def plan(self, task: Task, variant: Variant) -> Plan:
         findings = Findings()
@@ -216,6 +220,8 @@ class BaseAgent:
             keys=access.keys,
             equipment=equipment,
             context_tokens=equipment.context_tokens(),
+            loads_plugins=self.loads_plugins,
+            skill_switches=self.skill_switches,
         )
 
     def _access(self, variant: Variant, own: Mapping[str, str]) -> Access:

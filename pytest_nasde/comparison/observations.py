@@ -37,6 +37,7 @@ class Observation(Record):
     tests_unconfirmed: bool = False
     cost_usd: float | None = None
     agent_sec: float | None = None
+    first_request_tokens: int | None = None
     ablation: Ablation | None = None
     metadata: dict[str, Any] = Field(default_factory=dict)
 
@@ -67,6 +68,7 @@ class Observation(Record):
             base_images=record.fingerprints.base_images,
             cost_usd=record.cost_usd,
             agent_sec=record.phases_sec.get("agent"),
+            first_request_tokens=record.treatment.first_request_tokens,
             ablation=record.ablation,
             metadata=record.metadata,
         )

@@ -10,6 +10,7 @@ from pytest_nasde.comparison.gate import Comparison, Finding
 from pytest_nasde.comparison.observations import Arms
 from pytest_nasde.comparison.pairing import Metric
 from pytest_nasde.host.text import counted, dollars, duration, percent, table
+from pytest_nasde.reports.treatment import growth
 
 _MAX_GROUPS = 30
 
@@ -49,6 +50,10 @@ def notes(comparison: Comparison) -> list[str]:
         lines.append(
             "Errors, which count in no figure: {} in the baseline, {} in the candidate".format(*comparison.errors)
         )
+    before = {pair.name: [own.first_request_tokens for own in pair.baseline] for pair in comparison.pairs}
+    after = {pair.name: [own.first_request_tokens for own in pair.candidate] for pair in comparison.pairs}
+    if added := growth(before, after, comparison.baseline):
+        lines.append(f"The first request of {comparison.candidate} had {added}")
     return [*lines, *sensitivity(comparison)]
 
 

@@ -1,6 +1,6 @@
 """The summary at the end of a run."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -8,7 +8,8 @@ from pytest_nasde.benchmark.documents import shown
 from pytest_nasde.comparison.observations import Observation, arms_of
 from pytest_nasde.host.text import age, compact, counted, dollars, duration, one_line, percent, some, table
 from pytest_nasde.reports.scores import score_lines
-from pytest_nasde.results.records import MARKS, PARTS, TrialRecord
+from pytest_nasde.reports.treatment import treatment_notes
+from pytest_nasde.results.records import MARKS, TrialRecord
 from pytest_nasde.results.store import Trial
 from pytest_nasde.results.summary import Summary, grouped
 
@@ -73,7 +74,7 @@ def notes(variants: dict[str, Summary]) -> Iterator[str]:
         for mark in dict.fromkeys(mark for record in records for mark in record.marks):
             marked = [record.task for record in records if mark in record.marks]
             yield f"{name}: in {counted(len(marked), 'trial')}, {MARKS.get(mark, mark)}: {some(marked)}"
-        yield from (f"{name}: {line}" for line in _treatment_notes(summary.judged))
+        yield from (f"{name}: {line}" for line in treatment_notes(summary.judged, next(iter(variants.values())).judged))
         if reused := [record for record in records if record.reused_from]:
             oldest = age(min(record.started_at for record in reused))
             yield f"{name}: reused {counted(len(reused), 'trial')}, up to {oldest} old, paid for in earlier jobs"
@@ -101,19 +102,3 @@ def _model_notes(records: Sequence[TrialRecord]) -> Iterator[str]:
         yield "answered by " + some([f"{model} in {counted(n, 'trial')}" for model, n in counts.most_common()])
     if (waited := sum(record.phases_sec.get("waiting", 0) for record in records)) >= 1:
         yield f"waited {duration(waited)} for the model's service, which is not counted as agent time"
-
-
-def _treatment_notes(records: list[TrialRecord]) -> Iterator[str]:
-    if sizes := sorted({record.treatment.context_tokens for record in records} - {0}):
-        amount = " to ".join(f"{size:,}" for size in dict.fromkeys((sizes[0], sizes[-1])))
-        yield f"instructions and skill descriptions add about {amount} tokens up front (an estimate)"
-    offers = defaultdict(list)
-    for part in (part for record in records for part in record.treatment.parts if part.kind != "plugin"):
-        offers[PARTS[part.kind], part.name].append(part)
-    for (noun, name), parts in offers.items():
-        uses = [part.uses for part in parts if part.uses is not None]
-        line = f"used in {sum(map(bool, uses))} of {counted(len(uses), 'trial')}" if uses else "was offered"
-        unproved = all(part.loaded == "unknown" for part in parts)
-        yield f"{noun} {name} {line}" + ("; the agent does not say whether it loaded" if unproved else "")
-    if denied := [tool for record in records for tool in record.treatment.permission_denials]:
-        yield f"{counted(len(denied), 'tool call')} denied permission: {some(denied)}"

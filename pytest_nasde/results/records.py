@@ -7,9 +7,12 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from pytest_nasde.benchmark.equipment.listing import Seen
+
 FORMAT_VERSION = 1
 
 Outcome = Literal["passed", "failed", "error"]
+Loaded = Literal["yes", "no", "on_demand", "unknown"]
 ControlName = Literal["reference", "untouched", "edits"]
 
 MARKS = {
@@ -135,7 +138,9 @@ class Part(Record):
     kind: str
     """A key of `PARTS`."""
     name: str
-    loaded: Literal["yes", "no", "unknown"]
+    loaded: Loaded
+    seen: Seen | None = None
+    """For a skill, what the agent's first request said of it. None if the gateway did not see one."""
     uses: int | None = None
 
 
@@ -143,6 +148,8 @@ class Treatment(Record):
     parts: list[Part] = Field(default_factory=list)
     context_tokens: int = 0
     """An estimate of the instructions and skill descriptions that the variant puts before the model."""
+    first_request_tokens: int | None = None
+    """The input that was billed for the first request of the agent's main conversation."""
     shows_use: bool = False
     """Whether the agent reports its tool calls."""
     permission_denials: list[str] = Field(default_factory=list)

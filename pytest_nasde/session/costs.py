@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import TypedDict
 
 from pytest_nasde.agents.base import traits_of
+from pytest_nasde.agents.registry import agent_name
 from pytest_nasde.errors import ConfigError
 from pytest_nasde.host.run_state import Key, RunState
 from pytest_nasde.host.text import counted, dollars, duration
@@ -75,11 +76,12 @@ class Costs:
         task, arm, config = spec.task.name, spec.variant.name, spec.variant.config
         like = self._forecast(spec).like(task, arm)
         earlier = _mean(own.cost_usd for own in like if own.model == config.model)
+        earlier = 0 if _is_unmetered(spec) else earlier
         tally = f"agent/{spec.job.folder}/{config.agent}/{config.command}/{config.model}"
         # Earlier jobs know which tasks are dear, and this run knows how much dearer the variant has become.
         corrected = [(f"{tally}/{arm}/against earlier jobs", earlier)] if earlier else []
         units = [(f"{tally}/{arm}/task {task}", 1), *corrected, (f"{tally}/{arm}/any task", 1)]
-        return Item(units=units if earlier else [*units, (tally, 1)], earlier_usd=earlier)
+        return Item(units=[*units, (tally, 1)] if earlier is None else units, earlier_usd=earlier)
 
     def _forecast(self, spec: TrialSpec) -> Forecast:
         if spec.job not in self._forecasts:
@@ -104,6 +106,14 @@ def forecast_line(cases: Iterable[Case], jobs: Mapping[Path, Job], options: Opti
         return "no earlier job tells what they would cost"
     rest = f", and {counted(unknown, 'trial')} of variants that have not run before" if unknown else ""
     return f"going by earlier jobs, about {dollars(cost)} and {duration(seconds)} on one worker{rest}"
+
+
+def _is_unmetered(spec: TrialSpec) -> bool:
+    """A command whose model we do not know of has no way to report a cost."""
+    with suppress(ConfigError):
+        is_command = agent_name(spec.variant, spec.agent) == "command"
+        return is_command and not spec.agent.plan(spec.task, spec.variant).gateway_urls
+    return False
 
 
 def _asks(spec: TrialSpec, earlier: Earlier | None) -> int:

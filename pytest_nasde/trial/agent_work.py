@@ -27,7 +27,7 @@ from pytest_nasde.trial.redaction import Redactor
 from pytest_nasde.trial.spec import TrialSpec
 from pytest_nasde.trial.staging import Staged
 from pytest_nasde.trial.status import over_budget
-from pytest_nasde.trial.treatment import missing_treatment, treatment_of
+from pytest_nasde.trial.treatment import missing_treatment, objection_to, treatment_of
 from pytest_nasde.trial.workspace.patch import apply_patch
 from pytest_nasde.trial.workspace.tracking import Workspace
 
@@ -81,7 +81,7 @@ class Work:
         self._add(run, task)
         record.agent.version = run.version or record.agent.version
         record.agent.reply, record.replay_of = run.reply, run.replayed
-        record.treatment = treatment_of(self.plan, self.so_far, self._first_call)
+        record.treatment = treatment_of(spec.task, self.plan, self.so_far, self._first_call)
         record.agent.exit_code = session.finished[-1].exit_code if session.finished and not session.timed_out else None
         for mark, details in self._marks(run, session).items():
             add_mark(record, task, mark, details)
@@ -120,7 +120,7 @@ class Work:
 
     def _objection(self, call: Exchange) -> InfrastructureError | None:
         """Asked before each call is sent. Only the first of the main conversation has a `text`."""
-        return over_budget(self.spec.run)
+        return over_budget(self.spec.run) or objection_to(call, self.spec.task, self.spec.variant, self.plan)
 
     def _note_traffic(self, session: AgentSession, run: AgentRun) -> None:
         traffic, plan, record = session.traffic, self.plan, self.record

@@ -12,6 +12,7 @@ from pytest_nasde.benchmark.variant import Variant
 from pytest_nasde.errors import Findings
 from pytest_nasde.host.run_state import RunState
 from pytest_nasde.sandboxes.base import Keeps, LimitsModels, SandboxFactory, host_list_problems
+from pytest_nasde.trial.treatment import check_treatment
 
 Planner = Callable[[Task, Variant], tuple[Agent, Plan]]
 
@@ -38,6 +39,7 @@ def check_agent(task: Task, variant: Variant, planner: Planner, findings: Findin
     with findings.gathering():
         agent, plan = planner(task, variant)
         findings.problems += _pairing_problems(task, variant, agent, plan)
+        check_treatment(task, variant, plan, findings)
         return agent, plan
     return None
 

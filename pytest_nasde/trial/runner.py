@@ -23,7 +23,7 @@ from pytest_nasde.trial.preflight import check_agent, check_task, sandbox_proble
 from pytest_nasde.trial.recording import add_up_usage, failure_of, new_record
 from pytest_nasde.trial.redaction import Redactor
 from pytest_nasde.trial.spec import TrialSpec
-from pytest_nasde.trial.status import Status
+from pytest_nasde.trial.status import Status, over_budget
 
 _FROM_THE_TESTS = ("verifier", "checks", "controls", "artifacts")
 
@@ -163,7 +163,8 @@ class Runner:
 
         for index, answer in self.spec.reviewing.answers(trial, questions, self.redactor, report):
             record.checks[index] = answer
-        require_answers((record.checks[index] for index in questions), Fault.REVIEW)
+        kind = Fault.BUDGET if over_budget(self.spec.run) else Fault.REVIEW
+        require_answers((record.checks[index] for index in questions), kind)
 
     def _save_unconfirmed(self, kind: Fault, message: str, name: str = RESULT) -> Trial:
         """So that an interruption can neither lose the agent's work nor leave an outcome that nobody confirmed."""

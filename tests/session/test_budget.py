@@ -6,8 +6,9 @@ from collections import Counter
 
 import pytest
 
-from pytest_nasde import Session
+from pytest_nasde import Session, verdict_of
 from pytest_nasde.results.records import ModelCall, Tokens
+from pytest_nasde.results.store import Job
 from pytest_nasde.trial.status import LIMIT, STATUS, Status, over_budget, spending
 from tests.reviewers.rubric import add_rubric, answer
 from tests.rig.bench import KEY, own_run
@@ -38,6 +39,15 @@ SPENDER = """
                 log.write(")")
             return AgentRun(Trajectory([Step(message="Spent.", call=call)]))
 """
+ASKS_UNTIL_TOLD_TO_STOP = """
+    import json, os, urllib.request as web
+
+    body = {"model": "claude-sonnet-4-6", "max_tokens": 9, "messages": [{"role": "user", "content": "And now?"}]}
+    headers = {"x-api-key": os.environ["ANTHROPIC_API_KEY"], "content-type": "application/json"}
+    request = web.Request(os.environ["ANTHROPIC_BASE_URL"] + "/v1/messages", json.dumps(body).encode(), headers)
+    while b"Stop." not in web.urlopen(request).read():
+        pass
+"""
 
 
 @pytest.fixture
@@ -66,6 +76,13 @@ def test_a_first_trial_that_uses_the_budget_up_runs_alone(shop):
     verdict = run(shop, workers=8, attempts=8, max_cost=1.5)
     assert (ran(verdict), len(verdict.missing), verdict.passed) == ({"arm": 1}, 7, False)
     assert "$1.50 has too little left for the next trial, at about $1.00; the run cost $1.00." in str(verdict)
+
+
+def test_commands_that_report_no_cost_do_not_wait_for_each_other(bench):
+    bench.task()
+    bench.variant(command="sleep 1; touch done")
+    first, second = (trial.record for trial in run(bench, workers=2, attempts=2, max_cost=1).trials)
+    assert abs(first.started_at - second.started_at).total_seconds() < min(first.duration_sec, second.duration_sec)
 
 
 def test_a_large_budget_starts_blind_trials_side_by_side(shop):
@@ -168,3 +185,34 @@ def test_a_trial_of_1000_calls_writes_each_once(tmp_path):
         assert (spending(state)["cost_usd"], Status(state, tmp_path).calls()) == (500, calls)
         (journal,) = state.folder.glob("calls.*")
         assert len(journal.read_text().splitlines()) == 1000
+
+
+def test_a_runaway_command_is_cut_counts_as_missing_and_runs_again(bench, model):
+    bench.env = {"ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": model.url}
+    bench.task()
+    bench.write({"app/ask.py": ASKS_UNTIL_TOLD_TO_STOP})
+    bench.variant(command="touch done; python3 ask.py", api="anthropic", model="claude-sonnet-4-6")
+    bench.variant("unmetered", command="touch done")
+    model.respond = lambda request: Say("Go on.", usage=Usage(input=100_000, output=0))
+    result = bench.run("arm", "--nasde-attempts=3", "--nasde-max-cost=2", "-n2")
+    record = result.record
+    assert (result.code, record.outcome, record.error.kind, record.discarded_tries) == (1, "error", "budget", []), (
+        result
+    )
+    assert (len(model.requests), record.cost_usd) == (8, pytest.approx(2.4))
+    assert "3 trials did not run to the end (the budget of $2.00 is spent)" in result.output
+
+    model.respond = lambda request: Say("Stop.", usage=Usage(input=100_000, output=0))
+    resumed = bench.run("arm,unmetered", "--nasde-attempts=3", "--nasde-max-cost=2", "--nasde-reuse")
+    assert (resumed.code, len(resumed.trials), len(model.requests)) == (0, 6, 8 + 3), resumed
+    assert verdict_of(map(Job, bench.root.glob("jobs/2*"))).passed
+
+
+def test_a_model_without_a_price_gets_one_call(bench, model):
+    bench.env = {"ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": model.url}
+    bench.task()
+    bench.write({"app/ask.py": ASKS_UNTIL_TOLD_TO_STOP.replace("claude-sonnet-4-6", "house-model")})
+    model.respond = lambda request: Say("Go on.")
+    error = bench.play("python3 ask.py", "--nasde-max-cost=2", api="anthropic").record.error
+    assert (error.kind, len(model.requests)) == ("budget", 1)
+    assert "house-model was used, whose price is unknown" in error.message

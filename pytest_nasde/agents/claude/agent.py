@@ -20,6 +20,7 @@ from pytest_nasde.agents.credentials import GOOGLE_LOGIN_FILE
 from pytest_nasde.agents.events import Event, JsonLines, read_saved_events
 from pytest_nasde.agents.models import claude_urls
 from pytest_nasde.benchmark.equipment.mcp import mcp_json
+from pytest_nasde.benchmark.equipment.skills import FOR_PATHS, USER_ONLY
 from pytest_nasde.benchmark.variant import Variant
 from pytest_nasde.errors import Fault, InfrastructureError
 from pytest_nasde.host.programs import run_program
@@ -62,6 +63,7 @@ class Claude(CliAgent):
     config_folder = ".claude"
     skills_folder = ".claude/skills"
     loads_plugins = True
+    skill_switches = (USER_ONLY, FOR_PATHS)
 
     def model_urls(self, variant: Variant, env: Mapping[str, str]) -> Sequence[str]:
         return claude_urls(env)

@@ -141,7 +141,8 @@ class ClaudeStream:
                 content = block.get("content", "")
                 if isinstance(content, list):
                     content = "\n".join(part.get("text", f"[{part['type']}]") for part in content)
-                self._tool_calls[block["tool_use_id"]].result = self._shorten(content)
+                call = self._tool_calls[block["tool_use_id"]]
+                call.result, call.skill = self._shorten(content), None if block.get("is_error") else call.skill
 
     def _unseen_usage(self) -> list[ModelCall]:
         """What the totals hold beyond the known requests. Also gives each request the name that it is billed under."""

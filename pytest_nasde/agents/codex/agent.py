@@ -21,6 +21,7 @@ from pytest_nasde.agents.codex.stream import CodexStream
 from pytest_nasde.agents.events import Event, JsonLines, read_saved_events
 from pytest_nasde.agents.models import codex_urls
 from pytest_nasde.benchmark.equipment.mcp import McpServer
+from pytest_nasde.benchmark.equipment.skills import NAMED_ONLY
 from pytest_nasde.benchmark.task import Task
 from pytest_nasde.benchmark.variant import Variant
 from pytest_nasde.errors import ConfigError, Fault, InfrastructureError
@@ -57,6 +58,7 @@ _DEFAULTS: Config = {
 
 class Codex(CliAgent):
     name = "codex"
+    skill_switches = (NAMED_ONLY,)
     default_version = "0.177.4"
     reads = ("AGENTS.md",)
     config_folder = ".codex"

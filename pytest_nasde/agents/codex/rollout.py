@@ -9,11 +9,10 @@ from typing import Any
 from pytest_nasde.agents.events import Event, TextBudget
 from pytest_nasde.agents.trajectory import Step, ToolCall, Trajectory
 from pytest_nasde.benchmark.equipment.gathering import Equipment
-from pytest_nasde.benchmark.equipment.skills import SKILL_FILE
+from pytest_nasde.benchmark.equipment.skills import NAMED_ONLY, SKILL_FILE
 from pytest_nasde.results.records import ModelCall, Tokens
 
 _ARGUMENTS = ("command", "tool", "arguments")
-_ONLY_WHEN_NAMED = re.compile(rb"allow_implicit_invocation\s*:\s*false")
 
 
 class Rollouts:
@@ -52,8 +51,7 @@ class Rollouts:
         loaded = {}
         for skill in self._skills if self.trajectory.steps else ():
             listed = f".agents/skills/{skill.name}/{SKILL_FILE}" in listing
-            policy = (file.content for file in skill.files if file.path == "agents/openai.yaml")
-            if listed or not any(map(_ONLY_WHEN_NAMED.search, policy)):
+            if listed or NAMED_ONLY not in skill.switches:
                 loaded["skill", skill.full_name] = listed
         return loaded
 

@@ -23,6 +23,7 @@ from pytest_nasde.agents.gemini.settings import (
 )
 from pytest_nasde.agents.gemini.stream import GeminiStream
 from pytest_nasde.agents.models import gemini_urls
+from pytest_nasde.agents.observing import why_direct
 from pytest_nasde.benchmark.task import Task
 from pytest_nasde.benchmark.variant import Variant
 from pytest_nasde.errors import ConfigError
@@ -91,7 +92,7 @@ class Gemini(CliAgent):
 
         settings = settings_for(session.variant, plan.outside, plan.env[AUTH_TYPE])
         loaded = {}
-        if plan.equipment.skills:
+        if plan.equipment.skills and why_direct(plan, session.sandbox):
             # Without the MCP servers, which would be started twice.
             session.write({f"{private}/{SETTINGS_FILE}": json.dumps(settings)})
             loaded = _loaded_skills(session, program, env)
@@ -144,9 +145,11 @@ def _remove_error_reports(session: AgentSession) -> None:
 def _loaded_skills(
     session: AgentSession, program: Sequence[str], env: Mapping[str, str]
 ) -> dict[tuple[str, str], bool]:
-    """Empty if the CLI does not say."""
+    """For a run without the gateway. Empty if the CLI does not say."""
+    # It exits without waiting for a pipe to drain.
+    file = quote(f"{session.private}/skills.txt")
     done = session.sandbox.exec(
-        f"{join(program)} skills list 2>&1",
+        f"{join(program)} skills list >{file} 2>&1 && cat {file}",
         user=session.task.config.agent.user,
         env={**session.plan.env, **env, "NO_COLOR": "1"},
         timeout=_LISTING_TIMEOUT_SEC,

@@ -45,14 +45,21 @@ class Equipment:
     """The servers whose `localhost` is the user's machine, not the sandbox."""
     variables: dict[str, str] = field(default_factory=dict, repr=False)
     """The host's values for the servers' references."""
+    own_plugins: frozenset[str] = frozenset()
+    """The names of those that come from the variant, not from the task."""
 
     @property
     def instruction_files(self) -> list[str]:
         return [file.path for file in self.files if file.path in INSTRUCTION_FILES]
 
+    @property
+    def read_up_front(self) -> list[File]:
+        """By one CLI or another."""
+        return [file for file in self.files if _ALWAYS_READ.fullmatch(file.path)]
+
     def context_tokens(self, unread: Iterable[str] = ()) -> int:
         """An estimate of what is in the model's context before it does anything."""
-        read = [file for file in self.files if _ALWAYS_READ.fullmatch(file.path) and file.path not in unread]
+        read = [file for file in self.read_up_front if file.path not in unread]
         listing = sum(len(skill.full_name) + len(skill.description) for skill in self.skills)
         return -(-(sum(len(file.content) for file in read) + listing) // _CHARACTERS_PER_TOKEN)
 
@@ -85,7 +92,7 @@ def equip(task: Task, variant: Variant) -> Equipment:
     own_servers |= config.mcp_servers
     servers = {server.name: server for server in task.config.environment.mcp_servers} | own_servers
 
-    plugins = _plugins(task, variant, frozenset(servers), findings)
+    plugins, own_plugins = _plugins(task, variant, frozenset(servers), findings)
     if variant.omission:
         _, kind, name = variant.omission
         files = {path: file for path, file in files.items() if kind != "instructions" or path not in INSTRUCTION_FILES}
@@ -104,11 +111,15 @@ def equip(task: Task, variant: Variant) -> Equipment:
         variables = _host_values(servers, variant)
     findings.raise_problems()
     claude_config = {key: value for key, value in claude_config.items() if key != "mcpServers"}
-    return Equipment(list(files.values()), skills, servers, plugins, claude_config, frozenset(own_servers), variables)
+    return Equipment(
+        list(files.values()), skills, servers, plugins, claude_config, frozenset(own_servers), variables, own_plugins
+    )
 
 
-def _plugins(task: Task, variant: Variant, servers: frozenset[str], findings: Findings) -> list[Plugin]:
-    """A variant's own version of the task's plugin takes its place."""
+def _plugins(
+    task: Task, variant: Variant, servers: frozenset[str], findings: Findings
+) -> tuple[list[Plugin], frozenset[str]]:
+    """Also the names of the variant's own. Its version of the task's plugin takes that one's place."""
     own, of_task, where, frozen = [], [], f"{variant.where}: plugin", variant.project.frozen
     for reference in variant.config.plugin:
         with findings.gathering():
@@ -124,7 +135,7 @@ def _plugins(task: Task, variant: Variant, servers: frozenset[str], findings: Fi
         f"{where}: two would be installed in {root}; change an install_root"
         for root in _repeated(p.root for p in plugins)
     ]
-    return plugins
+    return plugins, frozenset(plugin.name for plugin in own)
 
 
 def _repeated(names: Iterable[str]) -> list[str]:

@@ -23,6 +23,15 @@ from pytest_nasde.host.frozen import Frozen
 MANIFEST = ".claude-plugin/plugin.json"
 LEFTOVER = "_nasde-plugin"
 ROOT_VARIABLE = "${CLAUDE_PLUGIN_ROOT}"
+_EXTRAS = (
+    ("hooks", "hooks", "hooks"),
+    ("commands", "commands", "commands"),
+    ("subagents", "agents", "agents"),
+    ("output styles", "outputStyles", "output-styles"),
+    ("language servers", "lspServers", ".lsp.json"),
+    ("settings", "settings", "settings.json"),
+    ("programs on PATH", "bin", "bin"),
+)
 
 
 @dataclass(frozen=True)
@@ -40,6 +49,13 @@ class Plugin:
     def build_script(self) -> str:
         variables = f"CLAUDE_PLUGIN_ROOT={quote(self.root)} CLAUDE_PLUGIN_DATA={quote(self.root)}-data"
         return f"cd {quote(self.root)} || exit; export {variables}; {self.build or 'true'}"
+
+    @cached_property
+    def extras(self) -> list[str]:
+        """What it has that only Claude Code takes."""
+        manifest = json.loads(next(file.content for file in self.files if file.path == MANIFEST))
+        tops = {file.path.partition("/")[0] for file in self.files}
+        return [noun for noun, key, path in _EXTRAS if manifest.get(key) or path in tops]
 
     @cached_property
     def key(self) -> str:
@@ -85,7 +101,7 @@ def load_plugin(
     for skill in _skills(files, manifest, label):
         own_file, *others = skill.files
         filled = File(SKILL_FILE, expand(own_file.content.decode()).encode())
-        skills.append(replace(skill, plugin=name, files=[filled, *others]))
+        skills.append(replace(skill, plugin=name, description=expand(skill.description), files=[filled, *others]))
     return Plugin(name, root, reference.build, list(files.values()), skills, servers)
 
 

@@ -4,6 +4,7 @@ import codecs
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import PurePosixPath
 
 from pytest_nasde.benchmark.files import LITTER, File
@@ -12,6 +13,11 @@ from pytest_nasde.errors import ConfigError, Findings
 SKILL_FILE = "SKILL.md"
 NOT_PART_OF_A_SKILL = LITTER | {"node_modules", ".venv", ".env"}
 
+USER_ONLY = "disable-model-invocation: true"
+NAMED_ONLY = "allow_implicit_invocation: false"
+FOR_PATHS = "paths"
+
+_QUOTED = re.compile(r"""("(?:[^"\\]|\\.)*"|'(?:[^']|'')*')\s+#.*""")
 _BLOCK_MARK = re.compile(r"\A[|>][+-]?\d?\s")
 _NO_VALUE = re.compile(r"(~|null)?\s*(#.*\s*)?")
 
@@ -28,6 +34,23 @@ class Skill:
     @property
     def full_name(self) -> str:
         return f"{self.plugin}:{self.name}" if self.plugin else self.name
+
+    @cached_property
+    def switches(self) -> frozenset[str]:
+        """Its settings by which some CLIs keep it off the list that the model gets."""
+        frontmatter = re.split(r"(?m)^---\s*$", self.files[0].content.decode())[1]
+        policy = b"".join(file.content for file in self.files if file.path == "agents/openai.yaml")
+        found = {
+            USER_ONLY: re.match(r"(true|yes|on|1)\b", _value(frontmatter, "disable-model-invocation").lower()),
+            NAMED_ONLY: re.search(rb"(?m)^[^#\n]*allow_implicit_invocation\s*:\s*false", policy),
+            FOR_PATHS: _value(frontmatter, "paths"),
+        }
+        return frozenset(switch for switch, is_set in found.items() if is_set)
+
+    def is_named_in(self, text: str) -> bool:
+        return any(
+            re.search(rf"(?<![\w-]){re.escape(name)}(?![\w-])", text) for name in (self.name, self.declared_name)
+        )
 
 
 def skills_in(files: Iterable[File], where: str) -> list[Skill]:
@@ -90,4 +113,5 @@ def _value(frontmatter: str, key: str) -> str:
     found = re.search(rf"^{key}[ \t]*:[ \t]*(.*(?:\n(?:[ \t].*)?)*)", frontmatter + "\n", re.MULTILINE)
     if not found or _NO_VALUE.fullmatch(found[1]):
         return ""
-    return " ".join(_BLOCK_MARK.sub("", found[1]).split()).strip("\"' ")
+    value = " ".join(_BLOCK_MARK.sub("", found[1]).split())
+    return (commented[1] if (commented := _QUOTED.fullmatch(value)) else value).strip("\"' ")
