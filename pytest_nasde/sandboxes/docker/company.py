@@ -9,7 +9,7 @@ from pytest_nasde.sandboxes.base import SandboxRequest
 from pytest_nasde.sandboxes.docker.egress import ProxyContainer
 from pytest_nasde.sandboxes.docker.engine import RUN_LABEL, client_proxies
 from pytest_nasde.sandboxes.proxy.addresses import company_route, route_of, route_variables
-from pytest_nasde.sandboxes.proxy.program import Route, is_loopback, split_proxy
+from pytest_nasde.sandboxes.proxy.program import Route, address_of, is_loopback, split_proxy
 
 
 def containers_route(project: Project) -> Route:
@@ -18,9 +18,27 @@ def containers_route(project: Project) -> Route:
     return configured if configured.proxies else company_route(project)
 
 
+def company_problems(project: Project) -> list[str]:
+    """The value is not shown, as it may hold a password."""
+    route = company_route(project)
+    return [
+        f"{name}: should look like http://[USER:PASSWORD@]HOST:PORT, with the password percent-encoded"
+        for name, url in (("HTTP_PROXY", route.http_proxy), ("HTTPS_PROXY", route.https_proxy))
+        if url and not _is_proxy_url(url)
+    ]
+
+
+def _is_proxy_url(url: str) -> bool:
+    try:
+        parts = split_proxy(url)
+        return bool(address_of(parts)[0]) and url.count("@") == parts.netloc.count("@")
+    except ValueError:
+        return False
+
+
 def needs_front(route: Route) -> bool:
     """Whether containers have to be given a proxy of ours instead: they could not reach it, or would see a password."""
-    return any(is_loopback(url.hostname or "") or "@" in url.netloc for url in map(split_proxy, route.proxies))
+    return any("@" in url or is_loopback(split_proxy(url).hostname or "") for url in route.proxies)
 
 
 @contextmanager

@@ -43,11 +43,18 @@ class Address:
         return "unix://" in self.url
 
     def plain_url(self) -> str:
-        if not (self.uses_tls or self.url.startswith("ssh://")):
+        if not (self.uses_tls or self.url.startswith("ssh://") or self._is_proxied()):
             return self.url
         # Says what is wrong with a key or a certificate, which a dropped connection would not.
         run_program(["docker", "version", "--format={{.Server.Version}}"], fault=Fault.ENGINE, timeout=60)
         return _bridge()
+
+    def _is_proxied(self) -> bool:
+        """The SDK would send its requests to HTTP_PROXY, through which no shell can be attached."""
+        from requests.utils import get_environ_proxies, select_proxy
+
+        url = self.url.replace("tcp://", "http://")
+        return not self.is_local and bool(select_proxy(url, get_environ_proxies(url)))
 
 
 def engine_address() -> Address:

@@ -38,6 +38,7 @@ from pytest_nasde.sandboxes.docker.engine import (
     remove_labelled,
 )
 from pytest_nasde.sandboxes.proxy.addresses import (
+    NODE_HEEDS_PROXIES,
     exempting,
     in_both_cases,
     loopback_address,
@@ -49,7 +50,7 @@ from pytest_nasde.sandboxes.proxy.addresses import (
     route_of,
     route_variables,
 )
-from pytest_nasde.sandboxes.proxy.program import Proxy, Route
+from pytest_nasde.sandboxes.proxy.program import Proxy, Route, is_loopback, split_proxy
 
 _CLOSES_NETWORKS = Key[bool]("closes networks")
 _BRIDGE_LEADS_HERE = Key[bool]("bridge leads here")
@@ -70,6 +71,8 @@ class Networks:
         self._company = containers_route(request.task.project)
         self._containers: Mapping[str, str] = {}
         self._proxy: Proxy | ProxyContainer | None = None
+        self._beside: ProxyContainer | None = None
+        """One that shares `main`'s loopback, names and networks."""
         self._addresses: dict[str, str] = {}
         """Where each of the compose file's networks finds the proxy."""
         self._shared_port = 0
@@ -179,16 +182,21 @@ class Networks:
                 of_host=company.of_host,
             )
         route = route._replace(endpoints=endpoints, gateway=port, closed=not (only_way or self._ways_out(MAIN)))
-        url, direct = f"http://{address}:{proxy.serve(route)}", [address, *self._compose.host_names, *own_names]
-        return proxy_variables(url, route, direct, only_way=only_way)
+        direct = [address, *self._compose.host_names, *own_names]
+        hops = [split_proxy(url).hostname or "" for url in route.proxies]
+        if not (self.is_restricted or route.of_host) and any(is_loopback(hop) or hop in own_names for hop in hops):
+            proxy, address = self._beside_main(), "127.0.0.1"
+        return proxy_variables(f"http://{address}:{proxy.serve(route)}", route, direct, only_way=only_way)
+
+    def close_proxies(self) -> None:
+        with ExitStack() as steps:
+            for proxy in filter(None, {self._proxy, self._beside}):
+                steps.callback(proxy.close)
 
     def remove(self) -> None:
         """With every container and volume of the trial."""
-        with ExitStack() as steps:
-            if self.names:
-                steps.callback(remove_labelled, TRIAL_LABEL, self.project)
-            if self._proxy:
-                steps.callback(self._proxy.close)
+        if self.names:
+            remove_labelled(TRIAL_LABEL, self.project)
 
     def _create_networks(self) -> None:
         if self.is_restricted and not self._request.run.once(_CLOSES_NETWORKS, _closes_networks):
@@ -234,9 +242,13 @@ class Networks:
             proxy.apply(public=True)
             self._admit()
         else:
-            self._proxy = ProxyContainer(self._proxy_image(), self.labels, beside=self._containers[MAIN])
-            self._addresses = dict.fromkeys(self._compose.networks, "127.0.0.1")
-            self._proxy.apply(public=True)
+            self._proxy, self._addresses = self._beside_main(), dict.fromkeys(self._compose.networks, "127.0.0.1")
+
+    def _beside_main(self) -> ProxyContainer:
+        if not self._beside:
+            self._beside = ProxyContainer(self._proxy_image(), self.labels, beside=self._containers[MAIN])
+            self._beside.apply(public=True)
+        return self._beside
 
     def _start_on_host(self, run: Callable[[str], object]) -> Proxy | None:
         if not (self._ways_out(MAIN) and is_local() and (address := subnet_of(self._mains_way_out())[1])):
@@ -317,7 +329,7 @@ class Networks:
             return self._shared_variables(service)
         own = [self._proxy_address(service)] if self._shared_port else []
         front = f"http://{own[0]}:{self._shared_port}" if own else ""
-        return route_variables(self._company, front, [*own, *self._compose.host_names]) | {"NODE_USE_ENV_PROXY": "1"}
+        return route_variables(self._company, front, [*own, *self._compose.host_names]) | NODE_HEEDS_PROXIES
 
 
 def _closes_networks() -> bool:

@@ -28,6 +28,7 @@ from pytest_nasde.sandboxes.base import (
     SandboxRequest,
     administer,
 )
+from pytest_nasde.sandboxes.docker.company import company_problems
 from pytest_nasde.sandboxes.docker.compose import main as compose_main
 from pytest_nasde.sandboxes.docker.compose.project import Compose, compose_of, read_compose
 from pytest_nasde.sandboxes.docker.compose.sidecars import Sidecars
@@ -78,7 +79,7 @@ class Docker:
     base_images = staticmethod(sandbox_bases)
 
     def problems(self, task: Task, *, trusted: bool, plugins: Sequence[Plugin] = ()) -> list[str]:
-        problems = []
+        problems = company_problems(task.project)
         if not shutil.which("docker"):
             problems.append("the docker command is not on PATH; install it, as images are built with it")
         else:
@@ -247,7 +248,9 @@ class DockerSandbox(ContainerSandbox):
                 steps.callback(part.close)
             steps.callback(self._networks.remove)
             if self.container:
-                remove_container(self.container)
+                steps.callback(remove_container, self.container)
+            # First, as Podman keeps a container whose network another shares.
+            self._networks.close_proxies()
 
     def _settings(self) -> dict[str, Any]:
         request, image, main = self._request, self._image["Id"], self._main

@@ -5,9 +5,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from urllib.parse import urlsplit, urlunsplit
 
 from pytest_nasde.benchmark.project import Project
-from pytest_nasde.sandboxes.proxy.program import OWN_LOOPBACK, Route, is_exempt, is_loopback
+from pytest_nasde.sandboxes.proxy.program import Route, is_exempt, is_loopback
 
 PROXY_NAMES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
+NODE_HEEDS_PROXIES = {"NODE_USE_ENV_PROXY": "1"}
+# Without ::1, which some clients cannot parse in no_proxy.
+_OWN_LOOPBACK = ("localhost", "127.0.0.1")
 
 
 def loopback_address(url: str) -> tuple[str, int] | None:
@@ -54,7 +57,7 @@ def route_variables(route: Route, front: str = "", direct: Iterable[str] = ()) -
     """Point programs at the route's proxies, or at the `front` that serves it, except for the `direct` hosts."""
     own = {"http_proxy": route.http_proxy, "https_proxy": route.https_proxy}
     settings = {name: front or url for name, url in own.items() if url}
-    return in_both_cases(settings | {"no_proxy": exempting(route.no_proxy, *OWN_LOOPBACK, *direct)})
+    return in_both_cases(settings | {"no_proxy": exempting(route.no_proxy, *_OWN_LOOPBACK, *direct)})
 
 
 def exempting(no_proxy: str, *hosts: str) -> str:
@@ -80,11 +83,10 @@ def proxy_variables(url: str, route: Route, direct: Iterable[str] = (), *, only_
 
     Unless the proxy is their `only_way` out, plain HTTP that needs no proxy keeps clear of it, as does `no_proxy`.
     """
-    entries = [*OWN_LOOPBACK, *direct, *(() if only_way else exempting(route.no_proxy).split(","))]
+    entries = [*_OWN_LOOPBACK, *direct, *(() if only_way else exempting(route.no_proxy).split(","))]
     settings = {"https_proxy": url, "no_proxy": ",".join(_sparing(route.endpoints, entries))}
-    if only_way or route.http_proxy:
-        return in_both_cases(settings | {"http_proxy": url}) | {"NODE_USE_ENV_PROXY": "1"}
-    return in_both_cases(settings)
+    settings |= {"http_proxy": url} if only_way or route.http_proxy else {}
+    return in_both_cases(settings) | (NODE_HEEDS_PROXIES if only_way else {})
 
 
 def _sparing(endpoints: Sequence[tuple[str, int]], entries: Sequence[str]) -> list[str]:

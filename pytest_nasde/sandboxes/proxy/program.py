@@ -19,6 +19,7 @@ import socket
 import struct
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -35,6 +36,7 @@ _FRAME = struct.Struct("!BII")
 _FRAME_LIMIT = 16 * CHUNK
 _HEAD_LIMIT = 65536
 _CONNECT_SEC = 30
+_VET_SEC = 0.5
 _DNS_PORT = 53
 OWN_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _ESTABLISHED = b"HTTP/1.1 200 Connection established\r\n\r\n"
@@ -122,19 +124,19 @@ class Phase:
     def __init__(self, public: bool = False, hosts: Sequence[str] = (), endpoints: Sequence[tuple[str, int]] = ()):
         self.public, self._hosts, self._endpoints = public, hosts, endpoints
         self._sockets: set[socket.socket] = set()
-        self._ended = False
+        self.has_ended = False
 
     def allows(self, host: str, port: int) -> bool:
         return self.public or is_listed(host, [*self._hosts, *(name for name, own in self._endpoints if own == port)])
 
     def hold(self, connection: socket.socket) -> socket.socket:
         self._sockets.add(connection)
-        if self._ended:
+        if self.has_ended:
             _cut(connection)
         return connection
 
     def end(self) -> None:
-        self._ended = True
+        self.has_ended = True
         for connection in list(self._sockets):
             _cut(connection)
 
@@ -160,6 +162,9 @@ class Proxy:
         self._phase, self._forwards, self._life = Phase(), Phase(), Phase()
         self._neighbours: Mapping[str, Mapping[str, str]] = {address: {}}
         self._clients: Sequence[str] | None = None
+        self._forwarded: dict[int, tuple[str, int]] = {}
+        # On the host, a sandbox's connections must leave the trial some file descriptors.
+        self._room = threading.Semaphore(min(max(os.sysconf("SC_OPEN_MAX") // 4, 64), 4096))
         self._knows_clients = threading.Event()
         if is_loopback(address):
             self._knows_clients.set()
@@ -191,10 +196,12 @@ class Proxy:
     def forward(self, host: str, port: int, at: int = 0) -> int:
         """A port that leads to this one of the host's loopback, until `end_forwards`."""
         forwards = self._forwards
-        return self._listen(forwards, at, lambda client: forwards.join(client, self._to_host((host, port))))
+        at = self._listen(forwards, at, lambda client: forwards.join(client, self._to_host((host, port))))
+        self._forwarded[at] = (host, port)
+        return at
 
     def end_forwards(self) -> None:
-        last, self._forwards = self._forwards, Phase()
+        last, self._forwards, self._forwarded = self._forwards, Phase(), {}
         last.end()
 
     def close(self) -> None:
@@ -205,22 +212,34 @@ class Proxy:
     def _listen(self, phase: Phase, port: int, serve: Callable[[socket.socket], None]) -> int:
         listener = socket.create_server((self._address, port), backlog=1024)
         port = int(listener.getsockname()[1])
-        in_background(self._accept, phase.hold(listener), serve)
+        in_background(self._accept, phase, phase.hold(listener), serve)
         return port
 
-    def _accept(self, listener: socket.socket, serve: Callable[[socket.socket], None]) -> None:
+    def _accept(self, phase: Phase, listener: socket.socket, serve: Callable[[socket.socket], None]) -> None:
         def attend(connection: socket.socket) -> None:
             with connection, suppress(OSError, ValueError):
-                self._knows_clients.wait()
-                is_client = self._clients is None or is_listed(connection.getpeername()[0], self._clients)
-                if is_client and connection.getsockname()[0] in self._neighbours:
+                if self._admits(connection.getpeername()[0], connection.getsockname()[0]):
                     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     serve(connection)
+            self._room.release()
 
-        with listener, suppress(OSError):
-            while True:
-                with suppress(ConnectionAbortedError):
-                    in_background(attend, listener.accept()[0])
+        with listener:
+            # Only on Linux does cutting a listener end the wait.
+            listener.settimeout(5)
+            while not phase.has_ended:
+                try:
+                    connection = listener.accept()[0]
+                except OSError:
+                    time.sleep(0 if phase.has_ended else 0.01)
+                else:
+                    self._room.acquire()
+                    in_background(attend, connection)
+
+    def _admits(self, peer: str, own: str) -> bool:
+        self._knows_clients.wait()
+        # Another trial's proxy on this host would come from our own address.
+        is_client = self._clients is None or (is_listed(peer, self._clients) and (peer != own or is_loopback(own)))
+        return is_client and own in self._neighbours
 
     def _serve(self, route: Route, client: socket.socket) -> None:
         request, *headers = _read_head(client)
@@ -237,6 +256,7 @@ class Proxy:
             if tunnels and (_plain(host), port) in {(_plain(name), own) for name, own in route.endpoints}:
                 outer = _tunnelled(self._to_host(("127.0.0.1", route.gateway)), host, port, [])
             else:
+                phase = self._forwards if host == client.getsockname()[0] and port in self._forwarded else phase
                 outer, proxy = self._dial(route, phase, client, host, port, secure=tunnels)
                 login = [f"Proxy-Authorization: {_login(proxy)}"] if proxy and proxy.username else []
                 if not tunnels:
@@ -265,6 +285,8 @@ class Proxy:
         if self._shares_loopback and host in OWN_LOOPBACK:
             return connect((host, port)), None
         # Some clients, such as BusyBox's wget, ignore no_proxy.
+        if host == client.getsockname()[0] and (target := self._forwarded.get(port)):
+            return self._to_host(target), None
         if inside := peer if host in OWN_LOOPBACK else neighbours.get(host):
             return self._connect(inside, port), None
         if route.closed or not phase.allows(host, port):
@@ -275,9 +297,7 @@ class Proxy:
         if url not in route.of_host:
             outer = self._dial(Route(), phase, client, *address_of(proxy), secure=secure)[0]
         elif is_loopback(proxy.hostname or ""):
-            # A proxy on the host would find the host's loopback under such a name. Others may be known only to it.
-            with suppress(socket.gaierror):
-                self._look_up(host, port)
+            self._vet(host, port)
             outer = self._to_host(address_of(proxy))
         else:
             outer = connect(address_of(proxy))
@@ -295,6 +315,25 @@ class Proxy:
             with suppress(OSError):
                 return connect((address, port))
         return connect((last, port))
+
+    def _vet(self, host: str, port: int) -> None:
+        """Refuses a name under which a proxy on the host would find the host's loopback.
+
+        Behind a company proxy, questions about outside names often get no answer, so the wait is short.
+        """
+
+        def look_up() -> None:
+            try:
+                self._look_up(host, port)
+            except Refusal as refusal:
+                refusals.append(refusal)
+            except (OSError, ValueError):
+                pass
+
+        refusals: list[Refusal] = []
+        in_background(look_up).join(_VET_SEC)
+        if refusals:
+            raise refusals[0]
 
     def _look_up(self, host: str, port: int) -> list[str]:
         found = [str(entry[4][0]) for entry in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)]
