@@ -14,7 +14,7 @@ from pytest_nasde.sandboxes.docker.engine import engine_address
 from pytest_nasde.sandboxes.docker.sandbox import Docker
 from pytest_nasde.testing import SandboxContract
 from tests.rig.bench import KEY, passes_if, write
-from tests.rig.model import Say
+from tests.rig.model import Say, Shell
 from tests.rig.parts import require, require_agent, require_sandbox
 
 
@@ -99,3 +99,17 @@ def test_a_remote_engine_reaches_localhost(docker_bench, model):
         docker_bench.variant(agent="claude", model="claude-sonnet-4-6", env={"ANTHROPIC_BASE_URL": model.url})
         result = docker_bench.run()
     assert result.trial.passed and model.requests, result
+
+
+def test_a_remote_engine_without_a_network_reaches_the_models_usual_host(docker_bench, model):
+    """The scripted model is behind a company proxy on this machine's localhost."""
+    require_agent("claude")
+    model.script(Shell("touch done"), Say("Finished."))
+    with forwarder(engine_socket()) as port:
+        docker_bench.env = {"DOCKER_HOST": f"tcp://127.0.0.1:{port}", "ANTHROPIC_API_KEY": KEY}
+        docker_bench.env |= model.as_hosts("api.anthropic.com")
+        docker_bench.task(environment={"network_mode": "no-network"})
+        docker_bench.variant(agent="claude", model="claude-sonnet-4-6")
+        result = docker_bench.run()
+    assert result.trial.passed, result
+    assert set(model.proxied) == {"api.anthropic.com:443"}

@@ -2,7 +2,6 @@
 
 import ast
 import random
-import shutil
 import socket
 import ssl
 import subprocess
@@ -27,7 +26,7 @@ NOISE = random.Random(0).randbytes(2_000_000)
 
 @contextmanager
 def driven(command=None):
-    command = command or proxy_command("127.0.0.1", shutil.which("python3.8") or sys.executable)
+    command = command or proxy_command("127.0.0.1", sys.executable)
     with (
         subprocess.Popen(command, stdin=-1, stdout=-1, stderr=-1, bufsize=0) as process,
         closing(DrivenProxy(pipe_channel(process.stdin, process.stdout, process.stderr))) as proxy,
