@@ -133,6 +133,7 @@ def alternating():
 
 def test_wrong_verdicts_are_faults_and_only_their_trials_are_kept(copy, alternating):
     require_sandbox("local")
+    copy.configure(local={"host_ports": [int(alternating.rpartition(":")[2])]})
     always = {"tests/test.sh": passes_if("true")}
     asks = f"[ -e done ] && python3 -c 'import urllib.request as r; r.urlopen(\"{alternating}\")'"
     copy.plant("unsolved", {"solution/solve.sh": "exit 3\n"})

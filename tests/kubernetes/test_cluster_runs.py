@@ -10,6 +10,7 @@ from tests.kubernetes.cluster import NODE_ADDRESS, SETTINGS, kubectl, pods, unti
 from tests.rig.bench import KEY, REPOSITORY, passes_if
 from tests.rig.model import Say, ScriptedModel, Shell
 from tests.rig.parts import IMAGE, require_agent
+from tests.sandboxes.test_keys_stay_outside import assert_no_key_is_inside
 
 
 def test_the_example_with_four_workers(cluster_bench):
@@ -47,6 +48,26 @@ def test_claude_code_works_in_a_pod_whose_spec_holds_no_secret(cluster_bench):
     wanted = {"cpu": "1", "memory": "2Gi", "ephemeral-storage": "500Mi"}
     assert specs[0]["spec"]["containers"][0]["resources"] == {"limits": wanted, "requests": wanted}
     assert specs[0]["spec"]["activeDeadlineSeconds"] > 3600
+
+
+def test_no_key_is_in_a_pod(cluster_bench, model):
+    cluster_bench.env["NO_PROXY"] = NODE_ADDRESS
+    assert_no_key_is_inside(cluster_bench, model)
+
+
+def test_only_an_agent_with_a_model_gets_the_proxy_and_it_needs_no_gateway(cluster_bench, model):
+    require_agent("claude")
+    bench, containers = cluster_bench, set()
+    bench.env = {"ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": model.url}
+    bench.task(solve="sleep 1; touch done")
+    bench.variant(agent="claude", model="claude-sonnet-4-6", gateway=False)
+    model.script(Shell("touch done"))
+    with bench.start("--nasde-variant=arm,oracle") as run:
+        while run.poll() is None:
+            containers |= {tuple(container["name"] for container in pod["spec"]["containers"]) for pod in pods()}
+            time.sleep(0.2)
+        assert [trial.outcome for trial in bench.stored()] == ["passed", "passed"], run.stdout.read()
+    assert containers == {("main", "proxy"), ("main",)}
 
 
 def test_an_images_user_and_entrypoint_are_honoured(cluster_bench):

@@ -45,10 +45,10 @@ def test_a_command_that_cannot_start_is_an_error(bench):
     assert "no-such-agent: command not found" in result.cases[0].text
 
 
-def test_no_network_is_refused_for_an_agent_that_needs_a_model(bench):
+def test_no_network_is_refused_for_an_agent_that_needs_a_model_without_the_gateway(bench):
     bench.env = {"ANTHROPIC_API_KEY": "dummy-key"}
     bench.task(environment={"allow_internet": False})
-    bench.variant(agent="claude", model="claude-sonnet-4-6")
+    bench.variant(agent="claude", model="claude-sonnet-4-6", gateway=False)
     result = bench.run()
     assert (result.code, result.trials) == (4, [])
     assert "cannot honour no-network for an agent that has to reach its model" in result.output

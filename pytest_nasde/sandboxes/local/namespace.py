@@ -29,9 +29,12 @@ class Namespace:
 
     def __init__(self, member: int) -> None:
         self.path = f"/proc/{member}/ns/net"
-        with Path(self.path).open("rb") as network:
-            # Not the member's own user namespace: for anyone but root, bubblewrap makes a second inside this one.
-            self._owner = fcntl.ioctl(network, _NS_GET_USERNS)
+        try:
+            with Path(self.path).open("rb") as network:
+                # Not the member's own user namespace: for anyone but root, bubblewrap makes a second inside this one.
+                self._owner = fcntl.ioctl(network, _NS_GET_USERNS)
+        except OSError as error:
+            raise InfrastructureError(Fault.ENGINE, f"the sandbox's network cannot be entered: {error}") from None
         self.owner = f"/proc/{os.getpid()}/fd/{self._owner}"
 
     @property
