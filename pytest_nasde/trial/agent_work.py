@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pytest_nasde.agents.base import AgentRun, AgentSession, Plan
-from pytest_nasde.agents.observing import gateway_record, observed
+from pytest_nasde.agents.observing import gateway_record, observed, why_direct
 from pytest_nasde.agents.trajectory import Step, ToolCall, Trajectory
 from pytest_nasde.benchmark.sources.repositories import address
 from pytest_nasde.benchmark.task import Task
@@ -75,7 +75,8 @@ class Work:
                 apply_patch=lambda patch: apply_patch(sandbox, workspace.start, patch, task.config.agent.user),
             )
             self.report("the agent is working")
-            run = observed(self._timed_run, session, spec.run, self._objection)
+            work = self._run_by_its_own_account if why_direct(self.plan, sandbox) else self._timed_run
+            run = observed(work, session, spec.run, self._objection)
         self._note_traffic(session, run)
         self._spend(run.trajectory.calls, final=True)
         self._add(run, task)
@@ -117,6 +118,20 @@ class Work:
                     add_time(self.record, "agent", -seconds)
                     add_time(self.record, phase, seconds)
         return run
+
+    def _run_by_its_own_account(self, session: AgentSession) -> AgentRun:
+        """With no gateway to refuse its next call, the budget can only end its commands."""
+
+        def report(calls: Sequence[ModelCall]) -> None:
+            session.report_spending(calls)
+            if fault := over_budget(self.spec.run):
+                session.traffic.stop(fault)
+
+        run = self._timed_run(replace(session, report_spending=report))
+        if not (session.traffic.halt and session.timed_out):
+            return run
+        session.finished[:] = [replace(done, timed_out=False) for done in session.finished]
+        return replace(run, fault=session.traffic.halt, marks={})
 
     def _objection(self, call: Exchange) -> InfrastructureError | None:
         """Asked before each call is sent. Only the first of the main conversation has a `text`."""

@@ -10,9 +10,10 @@ from pytest_nasde import Session, verdict_of
 from pytest_nasde.results.records import ModelCall, Tokens
 from pytest_nasde.results.store import Job
 from pytest_nasde.trial.status import LIMIT, STATUS, Status, over_budget, spending
+from tests.agents import test_claude
 from tests.reviewers.rubric import add_rubric, answer
 from tests.rig.bench import KEY, own_run
-from tests.rig.model import Say, Usage
+from tests.rig.model import Say, Shell, Usage
 
 # Its task's instruction holds the dollars that it spends, which a variant's FACTOR multiplies.
 SPENDER = """
@@ -206,6 +207,14 @@ def test_a_runaway_command_is_cut_counts_as_missing_and_runs_again(bench, model)
     resumed = bench.run("arm,unmetered", "--nasde-attempts=3", "--nasde-max-cost=2", "--nasde-reuse")
     assert (resumed.code, len(resumed.trials), len(model.requests)) == (0, 6, 8 + 3), resumed
     assert verdict_of(map(Job, bench.root.glob("jobs/2*"))).passed
+
+
+def test_claude_is_cut_without_the_gateway_too(bench, model):
+    test_claude.TestClaude().prepare(bench, model, gateway=False)
+    model.respond = lambda request: Shell("touch done; sleep 1", usage=Usage(input=100_000))
+    record = bench.run("arm", "--nasde-max-cost=0.5", "--nasde-timeout=100").record
+    assert (record.outcome, record.error.kind, record.marks, record.discarded_tries) == ("error", "budget", {}, [])
+    assert (len(model.requests), record.tokens.input) == (2, 200_000)
 
 
 def test_a_model_without_a_price_gets_one_call(bench, model):
