@@ -119,3 +119,13 @@ def test_without_the_gateway_the_cli_is_believed_and_the_size_is_an_estimate(ben
     result = bench.run()
     assert {(part.loaded, part.seen) for part in skills_of(result.trial).values()} == {("yes", None)}, result
     assert f"add about {result.record.treatment.context_tokens:,} tokens up front (an estimate)" in result.output
+
+
+def test_a_vanilla_arm_that_only_the_first_request_shows_costs_nothing(bench, model):
+    CLIS["claude"].prepare(bench, model)
+    mine = "from pytest_nasde.agents.claude.agent import Claude\nclass Mine(Claude): skill_switches = ()\n"
+    bench.write({"mine.py": mine})
+    bench.variant(agent="mine:Mine", model=CLIS["claude"].model_name, folder=skill("manual", "For users.", USER_ONLY))
+    error = bench.run().record.error
+    assert (error.kind, model.requests) == ("treatment", [])
+    assert "does not offer the skill 'manual'" in error.message
