@@ -2,7 +2,7 @@ PYTHON ?= python3
 HARBOR_PYTHON ?= python3.12
 BIN := .venv/bin
 
-.PHONY: bench demo test test-kubernetes lint agents soak simulate test-podman
+.PHONY: bench demo test test-kubernetes test-real-model lint agents soak simulate test-podman
 
 demo: .venv/.installed
 	$(BIN)/pytest example_benchmark --nasde-variant=oracle --nasde-baseline=nop --nasde-attempts=2 \
@@ -18,6 +18,12 @@ test: agents
 # Needs root on Debian, and micromamba.
 test-kubernetes: agents
 	.ci/with-cluster $(BIN)/pytest tests/kubernetes
+
+# Needs micromamba. The first run downloads about 1 GB.
+test-real-model: agents
+	$(BIN)/pip install --quiet gguf huggingface-hub
+	$(BIN)/python -m tests.real_model.fetch
+	$(BIN)/pytest tests/real_model
 
 # Takes minutes and needs Docker, so CI leaves it out.
 soak: .venv/.installed-dev

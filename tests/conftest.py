@@ -13,6 +13,9 @@ from tests.rig.parts import require_sandbox
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")
 
+# `make test-real-model` runs these, by naming the folder.
+collect_ignore = ["real_model"]
+
 KEPT_VARIABLES = ("PATH", "LANG", "TMPDIR", "DOCKER_HOST", "DOCKER_CONTEXT", "DOCKER_CERT_PATH", "DOCKER_TLS_VERIFY")
 
 

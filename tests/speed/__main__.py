@@ -1,4 +1,4 @@
-"""Usage: python -m tests.speed [--harbor PROGRAM] [--runs N] [ROW ...]"""
+"""Usage: python -m tests.speed [--harbor PROGRAM] [--runs N] [--gateway | ROW ...]"""
 
 import argparse
 import json
@@ -16,7 +16,7 @@ import psutil
 from pytest_nasde.results.store import Job
 from tests.rig.bench import write
 from tests.rig.parts import IMAGE
-from tests.speed import floor, workloads
+from tests.speed import floor, gateway, workloads
 
 BIN = Path(sys.executable).parent
 # As if nothing were installed beside us: the test suite's own plugins, opik's above all, slow every start.
@@ -162,11 +162,42 @@ class Bench:
         us, least = self.medians(([sys.executable, "-c", ours], root), (bare, root))
         return f"{us:.2f} s; {us / least:.2f} times the floor ({least:.2f} s)"
 
+    def call(self):
+        """Added to a call by the gateway"""
+        return gateway.added_to_calls(self.folder / "call", self.runs)
 
-ROWS = ("one", "many", "script", "large", "local", "uneven", "collect", "idle", "memory", "waiting")
+    def trial(self):
+        """Added to a trial by the gateway"""
+        lines = [""]
+        for sandbox in gateway.SANDBOXES:
+            root = gateway.idle_agents(self.folder / f"trial-{sandbox}", sandbox)
+            commands = [([*PYTEST, f"--nasde-variant={name}"], root) for name in gateway.ARMS]
+            first = dict(zip(gateway.ARMS, self.medians(*commands), strict=True))
+            for which, times in (
+                ("each", gateway.seconds_per_trial(root, 5 * self.runs)),
+                ("a process's first", first),
+            ):
+                added = (f"{name} {1000 * (times[name] - times['direct']):.0f} ms" for name in ("plain", "tls"))
+                lines.append(f"{sandbox}, {which}: {', '.join(added)}, to {1000 * times['direct']:.0f} ms")
+        return "\n  ".join(lines)
+
+    def streams(self):
+        """Memory with 32 streams at once through the gateway"""
+        short, long = (gateway.peak_with_streams(self.folder / f"streams-{size}", PYTEST, size) for size in (500, 5000))
+        return f"{short / 1e6:.0f} MB for 16 MB of replies, {long / 1e6:.0f} MB for 160 MB; {long / short:.2f} times"
+
+    def unused(self):
+        """What an oracle trial loads of the gateway"""
+        root = workloads.with_workspace(self.folder / "unused", 0)
+        return gateway.loaded_by([*ORACLE, "--nasde-sandbox=local"], root, self.runs)
+
+
+GATEWAY_ROWS = ("call", "trial", "streams", "unused")
+ROWS = ("one", "many", "script", "large", "local", "uneven", "collect", "idle", "memory", "waiting", *GATEWAY_ROWS)
 
 parser = argparse.ArgumentParser(usage=__doc__)
 parser.add_argument("rows", nargs="*", default=ROWS)
+parser.add_argument("--gateway", action="store_true", help="only the rows that time the gateway")
 parser.add_argument("--harbor", type=lambda path: Path(path).absolute())
 parser.add_argument("--runs", type=int, default=3)
 arguments = parser.parse_args()
@@ -174,5 +205,5 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 with tempfile.TemporaryDirectory() as scratch:
     os.environ["NASDE_CACHE_DIR"] = f"{scratch}/cache"
     bench = Bench(Path(scratch), arguments.harbor, arguments.runs)
-    for row in (getattr(bench, name) for name in arguments.rows):
+    for row in (getattr(bench, name) for name in (GATEWAY_ROWS if arguments.gateway else arguments.rows)):
         print(f"{row.__doc__}: {row()}", flush=True)
