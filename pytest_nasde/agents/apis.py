@@ -2,15 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from urllib.parse import urlsplit
 
 from pytest_nasde.agents.credentials import ANTHROPIC, GOOGLE, OPENAI, Maker, filled, first_set
 from pytest_nasde.benchmark.variant import Variant
 from pytest_nasde.errors import ConfigError
+from pytest_nasde.sandboxes.proxy.addresses import loopback_address
 
 # An SDK does not start without a key, though a local server asks for none.
 _NO_KEY = "none"
-_THIS_MACHINE = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
 
 
 @dataclass(frozen=True)
@@ -77,7 +76,7 @@ def _variables(api: Api, own: Mapping[str, str], host: Mapping[str, str], where:
     offered = [name for name in api.key_names if name in host]
     if name := next((name for name in offered if api.maker.may_send(host[name], meant_for=meant_for, to=url)), None):
         return addresses | {name if api.maker is ANTHROPIC else api.key_names[0]: host[name]}
-    if offered and urlsplit(url).hostname not in _THIS_MACHINE:
+    if offered and not loopback_address(url):
         raise api.maker.misdirected(where, offered[0], meant_for=meant_for, to=url)
     if api.maker.serves(url):
         raise ConfigError(f"{where}: api: there is no key; set {api.key_names[0]} in the environment or in .env")

@@ -13,8 +13,9 @@ from pytest_nasde.errors import InfrastructureError
 from pytest_nasde.gateway.authority import certified
 from pytest_nasde.gateway.forwarding import Forwarder
 from pytest_nasde.gateway.server import GatewayServer, origin_of
-from pytest_nasde.gateway.upstream import is_loopback
 from pytest_nasde.sandboxes.base import ROOT, Diverts, OwnScript, Sandbox, administer
+from pytest_nasde.sandboxes.proxy.addresses import loopback_address, redirected
+from pytest_nasde.sandboxes.proxy.program import address_of
 
 _BUNDLE_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
 _EXTRA_VARIABLE = "NODE_EXTRA_CA_CERTS"
@@ -44,20 +45,18 @@ def passage(
     assert isinstance(sandbox, Diverts)
     server, env = GatewayServer(forwarder.handle), dict(forwarder.placeholders.env)
     on_host = dict(env)
-    proxied = [url for url in urls if url.startswith("https:") and not is_loopback(urlsplit(url).hostname or "")]
+    proxied = [url for url in urls if url.startswith("https:") and not loopback_address(url)]
     with ExitStack() as closing:
         for step in (forwarder.upstream.close, server.close, forwarder.closed.set):
             closing.callback(step)
         threading.Thread(target=_warm_up, args=(forwarder, urls), daemon=True).start()
         for url in [url for url in urls if url in env.values() and (by_address or url not in proxied)]:
-            parts = urlsplit(url)
-            login, at, _ = parts.netloc.rpartition("@")
-            own = parts._replace(scheme="http", netloc=f"{login}{at}127.0.0.1:{server.serve_origin(origin_of(url))}")
+            own = redirected(f"http:{url.partition(':')[2]}", "127.0.0.1", server.serve_origin(origin_of(url)))
             names = [name for name, value in env.items() if value == url]
-            on_host |= dict.fromkeys(names, own.geturl())
-            env |= dict.fromkeys(names, sandbox.reach(own.geturl()))
+            on_host |= dict.fromkeys(names, own)
+            env |= dict.fromkeys(names, sandbox.reach(own))
         if proxied:
-            endpoints = [(own.hostname or "", own.port or 443) for own in map(urlsplit, proxied)]
+            endpoints = [address_of(urlsplit(url)) for url in proxied]
             authority, context = certified(forwarder.limits.run, [host for host, _ in endpoints])
             port = server.serve_proxy(set(map(origin_of, proxied)), context)
             env |= _trusting(sandbox, authority, forwarder.upstream.authorities, env) | sandbox.divert(

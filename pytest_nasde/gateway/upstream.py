@@ -1,6 +1,6 @@
 """The gateway's own connections to a model's service, through the user's proxy and under the user's authorities."""
 
-import ipaddress
+import secrets
 import socket
 import ssl
 import weakref
@@ -10,13 +10,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
-from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
 
 import certifi
 import urllib3
 from urllib3.util import SKIP_HEADER
 
 from pytest_nasde.errors import Fault, InfrastructureError
+from pytest_nasde.sandboxes.proxy.addresses import proxy_settings, route_of
+from pytest_nasde.sandboxes.proxy.program import Proxy, Route, address_of, connect, split_proxy
 
 _AUTHORITY_FILES = (
     "SSL_CERT_FILE",
@@ -40,9 +41,8 @@ class Upstream:
         """`own` are the variant's variables. Only their proxy counts, as their files are in the sandbox."""
         paths = (Path(host[name]).expanduser() for name in _AUTHORITY_FILES if host.get(name))
         self.authorities = tuple(dict.fromkeys(str(path) for path in paths if path.is_file()))
-        self._variables = (
-            own if any(name.lower() in {"http_proxy", "https_proxy", "all_proxy"} for name in own) else host
-        )
+        self._route = route_of(proxy_settings(host, own))
+        self._socks_front: Proxy | None = None
         self._managers: dict[str, urllib3.PoolManager] = {}
         self._sockets = weakref.WeakSet[socket.socket]()
 
@@ -59,7 +59,7 @@ class Upstream:
 
     def prepare(self, origin: str) -> urllib3.PoolManager:
         if origin not in self._managers:
-            proxy = proxy_for(origin, self._variables)
+            proxy = self._http_proxy_for(origin)
             options: dict[str, Any] = {
                 "timeout": _TIMEOUT,
                 "maxsize": _IDLE_CONNECTIONS,
@@ -81,41 +81,36 @@ class Upstream:
                 socket.socket.shutdown(connection, socket.SHUT_RDWR)
         for manager in list(self._managers.values()):
             manager.clear()
+        if self._socks_front:
+            self._socks_front.close()
+
+    def _http_proxy_for(self, origin: str) -> str:
+        proxy = self._route.proxy_for(*address_of(urlsplit(origin)), secure=origin.startswith("https:")).strip()
+        if not proxy.startswith("socks"):
+            return proxy
+        if not self._socks_front:
+            self._socks_front = Proxy("127.0.0.1", to_host=connect)
+            self._socks_front.apply(public=True)
+        route = Route(http_proxy=proxy, https_proxy=proxy, of_host=[proxy], password=secrets.token_hex(16))
+        return f"http://nasde:{route.password}@127.0.0.1:{self._socks_front.serve(route)}"
 
     def _noting(self, pool: Any) -> Any:
         sockets = self._sockets
 
-        def connect(connection: Any) -> None:
+        def connect_and_note(connection: Any) -> None:
             pool.ConnectionCls.connect(connection)
             sockets.add(getattr(connection.sock, "socket", connection.sock))
 
-        noted = type(pool.ConnectionCls.__name__, (pool.ConnectionCls,), {"connect": connect})
+        noted = type(pool.ConnectionCls.__name__, (pool.ConnectionCls,), {"connect": connect_and_note})
         return type(pool.__name__, (pool,), {"ConnectionCls": noted})
 
 
-def proxy_for(origin: str, variables: Mapping[str, str]) -> str:
-    """Blank for none."""
-
-    def named(name: str) -> str:
-        return (variables.get(name) or variables.get(name.upper()) or "").strip()
-
-    parts = urlsplit(origin)
-    proxy, direct = named(f"{parts.scheme}_proxy") or named("all_proxy"), named("no_proxy")
-    if not proxy or is_loopback(parts.hostname or "") or proxy_bypass_environment(parts.netloc, {"no": direct}):
-        return ""
-    return proxy if "://" in proxy else f"http://{proxy}"
-
-
-def is_loopback(host: str) -> bool:
-    with suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback or ipaddress.ip_address(host).is_unspecified
-    return host == "localhost" or host.endswith(".localhost")
-
-
 def _through(proxy: str, options: dict[str, Any]) -> urllib3.PoolManager:
-    parts = urlsplit(proxy)
+    parts = split_proxy(proxy)
     if parts.scheme not in {"http", "https"}:
-        raise InfrastructureError(Fault.SETUP, f"the gateway cannot use a {parts.scheme} proxy; name an HTTP proxy")
+        raise InfrastructureError(
+            Fault.SETUP, f"the gateway cannot use a {parts.scheme} proxy; name an HTTP or SOCKS5 proxy"
+        )
     login = f"{unquote(parts.username)}:{unquote(parts.password or '')}" if parts.username else None
     return urllib3.ProxyManager(
         f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}",

@@ -3,6 +3,7 @@
 import ssl
 import threading
 import time
+from urllib.parse import urlsplit
 
 import anthropic
 import pytest
@@ -11,9 +12,11 @@ import urllib3
 from pytest_nasde.errors import Fault, InfrastructureError
 from pytest_nasde.gateway.authority import certified
 from pytest_nasde.gateway.credentials import Placeholders
+from pytest_nasde.sandboxes.proxy.program import address_of, carry, connect
 from tests.gateway.rig import MODEL, gateway_to, request_for
 from tests.rig.bench import KEY
 from tests.rig.model import NO_CREDIT, Fail, Say, ScriptedModel, Stall, rate_limit
+from tests.sandboxes.servers import serving
 
 HOST = "api.anthropic.com"
 
@@ -104,6 +107,22 @@ def test_the_real_sdk_stays_on_its_usual_host_behind_a_company_proxy_and_authori
         with pytest.raises(urllib3.exceptions.ProxyError, match="403"):
             urllib3.ProxyManager(proxy, retries=False).request("GET", "https://other.test/")
     assert ([request.host for request in model.requests], model.proxied) == ([HOST] * 2, [f"{HOST}:443"])
+
+
+def test_a_socks_proxy_leads_to_the_service(model, run):
+    def socks(connection):
+        for answer in (b"\5\0", b"\5\0\0\1" + bytes(6)):
+            asked.append(connection.recv(100))
+            connection.sendall(answer)
+        carry(connection, connect(address_of(urlsplit(model.url))))
+
+    asked = []
+    with (
+        serving(socks) as port,
+        gateway_to("http://model.test", run, host={"ALL_PROXY": f"socks5h://127.0.0.1:{port}"}) as gateway,
+    ):
+        assert gateway.call("chat").status == 200
+    assert (b"model.test" in asked[1], model.requests[0].host) == (True, "model.test")
 
 
 def test_a_service_whose_certificate_is_not_trusted_gets_no_key(model, run):
