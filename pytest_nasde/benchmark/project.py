@@ -22,6 +22,7 @@ from pytest_nasde.benchmark.documents import (
     load,
     shown,
 )
+from pytest_nasde.benchmark.task_file import NetworkMode
 from pytest_nasde.benchmark.variables import read_dotenv
 from pytest_nasde.errors import Findings
 from pytest_nasde.host.frozen import Frozen
@@ -96,6 +97,9 @@ class Evaluation(Table):
     mcp_config: Word | None = None
     skills_dir: Word | None = None
     append_system_prompt: str | None = None
+    gateway: bool = True
+    network_mode: NetworkMode | None = None
+    allowed_hosts: Texts | None = None
 
 
 class Reporting(Table):

@@ -101,12 +101,5 @@ def parsed(text: str) -> Any:
     return found[0] if len(found) == 1 else None
 
 
-def refusal(details: Any) -> str:
-    """From the `stop_details` of Anthropic's API."""
-    said = details if isinstance(details, dict) else {}
-    explained = f": {said['explanation']}" if said.get("explanation") else ""
-    return f"the model refused (category: {said.get('category') or 'none given'}){explained}"
-
-
 def correction(complaints: Sequence[str]) -> str:
     return "That answer cannot be used: " + "; ".join(complaints) + ". Give the whole answer again, corrected."

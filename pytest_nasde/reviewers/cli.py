@@ -1,42 +1,34 @@
-"""What the reviewers that run a coding-agent CLI share.
-
-The CLI runs in a sandbox that holds the finished workspace, read-only, and nothing of the trial.
-"""
+"""What the reviewers that run a coding-agent CLI share."""
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
-from pathlib import Path
-from shlex import quote
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 from pytest_nasde.agents.base import AgentRun, AgentSession, Plan
 from pytest_nasde.agents.cli import CliAgent
+from pytest_nasde.agents.observing import limits_of, observed
 from pytest_nasde.benchmark.documents import read_document, shown
 from pytest_nasde.benchmark.equipment.mcp import McpServer, servers_in
-from pytest_nasde.benchmark.files import File, files_digest, read_file, walk
+from pytest_nasde.benchmark.files import File, files_digest, read_file
 from pytest_nasde.benchmark.project import Project
 from pytest_nasde.benchmark.task import Task
-from pytest_nasde.benchmark.task_file import TaskFile
-from pytest_nasde.benchmark.variant import SkillReference, Variant, VariantFile
+from pytest_nasde.benchmark.variant import SkillReference, Variant
 from pytest_nasde.errors import ConfigError, Fault, Findings, InfrastructureError
+from pytest_nasde.gateway.traffic import Traffic
 from pytest_nasde.host.clock import awake_time
 from pytest_nasde.host.programs import last_lines
-from pytest_nasde.host.retries import with_retries
-from pytest_nasde.host.run_state import RunState
 from pytest_nasde.results.records import PARTS, ModelCall
-from pytest_nasde.reviewers.answers import correction
+from pytest_nasde.reviewers.answers import correction, parsed
+from pytest_nasde.reviewers.asking import answer_from, as_variant, check_for_refusal, objection_to
 from pytest_nasde.reviewers.base import ASKS_AGAIN, WRAP_UP, Answer, Question, Setup
+from pytest_nasde.reviewers.confinement import REVIEW_TIMEOUT_SEC, confined, place_for
 from pytest_nasde.reviewers.logins import check_against_variants
 from pytest_nasde.reviewers.workspace import INERT_SUFFIX
-from pytest_nasde.sandboxes.base import Platform, Sandbox, SandboxFactory, SandboxRequest, Tool, administer
-from pytest_nasde.sandboxes.docker.engine import engine_problem
-from pytest_nasde.sandboxes.docker.sandbox import Docker
-from pytest_nasde.sandboxes.local import bubblewrap
-from pytest_nasde.sandboxes.local.sandbox import Local
+from pytest_nasde.sandboxes.base import Sandbox, SandboxFactory
 
 READING_TOOLS = ("Read", "Grep", "Glob")
 
@@ -45,16 +37,6 @@ _NOTE = (
     f"have {INERT_SUFFIX} added to their names there; cite them without it."
 )
 _SERVER_FILES = "${HOME}/servers"
-REVIEW_TIMEOUT_SEC = 3600
-
-_NOBODY = "65534"
-_WORKSPACE = "workspace"
-
-
-class _Settings(Variant):
-    @property
-    def where(self) -> str:
-        return f"{self.project.where}: evaluation"
 
 
 class CliReviewer(ABC):
@@ -75,6 +57,10 @@ class CliReviewer(ABC):
     @abstractmethod
     def confines_itself(self) -> bool: ...
 
+    @property
+    @abstractmethod
+    def has_shell(self) -> bool: ...
+
     @abstractmethod
     def problems(self) -> list[str]:
         """Settings that this CLI cannot honour."""
@@ -84,8 +70,8 @@ class CliReviewer(ABC):
         """The plan with its skills among the private files, where this CLI finds them."""
 
     @abstractmethod
-    def converse(self, session: AgentSession, question: Question, prompt: str, *, resume: bool) -> tuple[AgentRun, Any]:
-        """The run, whose calls include those of the conversation that it resumes, and the answer or None."""
+    def converse(self, session: AgentSession, question: Question, prompt: str, *, resume: bool) -> AgentRun:
+        """Its `reply` is the answer, and its calls include those of the conversation that it resumes."""
 
     def prepare(self) -> Setup:
         _, _, _, plan = self._prepared
@@ -95,10 +81,13 @@ class CliReviewer(ABC):
 
     def ask(self, question: Question) -> Answer:
         question = replace(question, system=f"{question.system}\n\n{_NOTE}")
-        try:
-            return with_retries(lambda: self._try(question), self.project.config.defaults)
-        except InfrastructureError as error:
-            return Answer(fault=error)
+        sandboxes, task, variant, plan = self._prepared
+
+        def review(answer: Answer, traffic: Traffic) -> None:
+            with confined(sandboxes, task, plan, question.workspace.folder(), question.run) as sandbox:
+                self._review(sandbox, question, answer, traffic)
+
+        return answer_from(review, limits_of(plan, variant, question.run), self.project.config.defaults)
 
     def tools_of(self, server: str) -> list[str]:
         """Those that `allowed_tools` limits the server to. Empty if all are allowed."""
@@ -107,38 +96,15 @@ class CliReviewer(ABC):
         return [] if "*" in named else named
 
     def confinement(self) -> tuple[SandboxFactory, Task]:
-        """Where the CLI runs. Sandboxes and agents work on a task, so it comes with an empty one."""
-        sandboxes = self._sandboxes()
-        user = _NOBODY if isinstance(sandboxes, Docker) else None
-        config = TaskFile.model_validate({"agent": {"user": user}, "nasde": {"docker": {"build_commands": []}}})
-        return sandboxes, Task("review", self.project.root / ".review", config, "", self.project)
+        """Where the CLI runs. Without a shell, nothing but the user's own tools could use a network there."""
+        uses_it = any(tool.startswith("WebFetch") for tool in self.tools)
+        # `prepare` reports a broken file.
+        with suppress(ConfigError):
+            uses_it |= any(server.command for server in self._servers({}).values())
+        wants_network = uses_it and not self.has_shell
+        return place_for(self.project, confines_itself=self.confines_itself, wants_network=wants_network)
 
-    def _sandboxes(self) -> SandboxFactory:
-        if bubblewrap.works():
-            return Local()
-        if not (problem := engine_problem()):
-            return Docker()
-        if self.confines_itself:
-            return Local(allow_unconfined=True)
-        raise ConfigError(
-            f"{self.where}: this reviewer runs commands, and nothing here can keep them to the workspace; start "
-            f'Docker, install bubblewrap (Linux), or use backend = "claude" with only Read, Grep and Glob ({problem})'
-        )
-
-    def _try(self, question: Question) -> Answer:
-        """Raises a passing fault only while nothing has been spent, so that a retry loses no usage."""
-        sandboxes, task, _, plan = self._prepared
-        answer = Answer()
-        try:
-            with confined(sandboxes, task, plan, question.workspace.folder(), question.run) as sandbox:
-                self._review(sandbox, question, answer)
-        except InfrastructureError as error:
-            if error.retryable and not answer.calls:
-                raise
-            answer.fault = error
-        return answer
-
-    def _review(self, sandbox: Sandbox, question: Question, answer: Answer) -> None:
+    def _review(self, sandbox: Sandbox, question: Question, answer: Answer, traffic: Traffic) -> None:
         errors = bytearray()
 
         def spend(calls: Sequence[ModelCall]) -> None:
@@ -146,12 +112,17 @@ class CliReviewer(ABC):
                 answer.calls = list(calls)
                 question.report(calls)
 
-        session, prompt = self._session(sandbox, errors.extend, spend), question.prompt
+        # One `traffic` for every ask, so that each call of the conversation is counted once.
+        session, prompt = replace(self._session(sandbox, errors.extend, spend), traffic=traffic), question.prompt
         for asked in range(1 + ASKS_AGAIN):
-            run, data = self.converse(session, question, prompt, resume=bool(asked))
+            if fault := question.over_budget():
+                raise fault
+            converse = partial(self.converse, question=question, prompt=prompt, resume=bool(asked))
+            run = observed(converse, session, question.run, objection_to(question, traffic, self.model))
             answer.calls = run.trajectory.calls or answer.calls
-            if missing := [f"the {PARTS[kind]} {name!r}" for (kind, name), loaded in run.loaded.items() if not loaded]:
-                raise InfrastructureError(Fault.REVIEW, f"the reviewer did not load {', '.join(missing)}")
+            _check_loaded(run, session)
+            check_for_refusal(traffic)
+            data = parsed(run.reply)
             answer.data = answer.data if data is None else data
             answer.text = (run.reply or answer.text) if data is None else ""
             if run.fault:
@@ -190,7 +161,7 @@ class CliReviewer(ABC):
 
     @cached_property
     def _prepared(self) -> tuple[SandboxFactory, Task, Variant, Plan]:
-        findings, config = Findings(), VariantFile(agent=self.name, model=self.model)
+        findings = Findings()
         findings.problems += [f"{self.where}.{problem}" for problem in self.problems()]
         given: dict[str, Any] = {}
         files: dict[str, File] = {}
@@ -198,7 +169,7 @@ class CliReviewer(ABC):
             given["mcp_servers"] = self._servers(files)
         with findings.gathering():
             given["skill"] = self._skills()
-        variant = _Settings("reviewer", None, config.model_copy(update=given), {}, self.project)
+        variant = as_variant(self.project, self.name, self.model, **given)
         with findings.gathering():
             sandboxes, task = self.confinement()
             plan = self.with_skills(self.agent.plan(task, variant))
@@ -235,27 +206,10 @@ class CliReviewer(ABC):
         return {name: server.rewritten(carried) for name, server in servers.items()}
 
 
-@contextmanager
-def confined(sandboxes: SandboxFactory, task: Task, plan: Plan, workspace: Path, run: RunState) -> Iterator[Sandbox]:
-    """With the plan's private files and logins under `layout.private`."""
-    user, in_container = task.config.agent.user, isinstance(sandboxes, Docker)
-
-    def tools(platform: Platform) -> Sequence[Tool]:
-        mounted = [] if in_container else [Tool(_WORKSPACE, workspace)]
-        return [*(plan.tools(platform) if plan.tools else ()), *mounted]
-
-    sandbox = sandboxes.start(SandboxRequest(task, None, run, REVIEW_TIMEOUT_SEC + 600, tools))
-    try:
-        layout = sandbox.layout = replace(sandbox.layout, workdir=f"{sandbox.layout.tools}/{_WORKSPACE}")
-        if in_container:
-            # A volume would outlive a run that is killed. These files are root's, so the CLI cannot change them.
-            administer(sandbox, f"mkdir -p {quote(layout.workdir)} && chown {user} {quote(layout.private)}")
-            paths = walk(workspace, skip=())
-            sandbox.upload(File(f"{layout.workdir}/{path}", (workspace / path).read_bytes()) for path in paths)
-        own = [*plan.private, *plan.logins, File("home/.keep", b"")]
-        sandbox.upload((file.under(layout.private) for file in own), user=user)
-        yield sandbox
-    finally:
-        # The run's last sweep gets another go at it, and a review must not be lost to tidying up.
-        with suppress(InfrastructureError, OSError):
-            sandbox.close()
+def _check_loaded(run: AgentRun, session: AgentSession) -> None:
+    if not (missing := [part for part, loaded in run.loaded.items() if not loaded]):
+        return
+    problem = "the reviewer did not load " + ", ".join(f"the {PARTS[kind]} {name!r}" for kind, name in missing)
+    if session.task.config.environment.network != "public" and any(kind == "mcp_server" for kind, _ in missing):
+        problem += "; if a server needs the network, set evaluation.network_mode"
+    raise InfrastructureError(Fault.REVIEW, problem)

@@ -18,6 +18,7 @@ def choose_reviewer(project: Project) -> Reviewer:
     settings, where = project.config.evaluation, f"{project.where}: evaluation"
     cli_only = [key for key in _CLI_ONLY if getattr(settings, key)]
     backend = settings.backend or ("anthropic" if _has_api_key(project) and not cli_only else "claude")
+    cli_only += ["gateway"] * (not settings.gateway)
     if backend == "anthropic" and cli_only:
         raise ConfigError(f'{where}.{cli_only[0]}: needs backend = "claude" or "codex"')
     return cast(Reviewer, REVIEWERS.make(backend, project.root, f"{where}.backend", project=project))

@@ -77,6 +77,11 @@ def test_the_model_that_answered_is_priced(run):
     assert [(call.model, call.cost_usd) for call in calls] == [("claude-sonnet-4-6", 0.00201), ("house-model", 1)]
 
 
+def test_another_models_scores_are_not_pooled_but_a_name_of_the_users_is_no_other_model(run):
+    assert (run[0]["rerouted"].score, run[0]["renamed"].score) == (None, 0.5)
+    assert "claude-sonnet-4-6 answered in the place of claude-opus-5-5" in run[0]["rerouted"].reviews[0].error.message
+
+
 @pytest.mark.parametrize(
     ("old", "new", "stays"),
     [

@@ -7,7 +7,7 @@ import pytest
 
 from tests.reviewers.rubric import DIMENSIONS, REVIEWER, add_rubric, answer, reviews_among
 from tests.rig.bench import KEY, write
-from tests.rig.model import Call, Fail, Say, Shell, Usage
+from tests.rig.model import NO_CREDIT, Call, Fail, Say, Shell, Usage, rate_limit
 from tests.rig.parts import require_agent
 
 WORK = "echo 'def solved(): ...' > done"
@@ -119,6 +119,25 @@ def test_a_failed_review_leaves_the_verdict_and_no_score(reviewed, model, reply)
     model.respond = None
     assert reviewed.nasde("eval", "latest", "--eval-repetitions=1").code == 0
     assert reviewed.stored()[0].score == 0.5
+
+
+def test_no_credit_stops_the_login_for_reviews_and_agents(reviewed, model):
+    reviewed.variant("paying", command="true", api="anthropic", model="claude-sonnet-4-6")
+    model.respond = lambda request: NO_CREDIT
+    result = reviewed.run("arm,paying")
+    by_variant = {trial.record.variant: trial for trial in result.trials}
+    assert [review.error.kind for review in by_variant["arm"].reviews] == ["quota"] * 3, result
+    assert (by_variant["paying"].record.error.kind, len(model.requests)) == ("quota", 1)
+
+
+def test_it_waits_out_a_rate_limit_behind_the_proxy_in_dotenv(reviewed, model):
+    variables = model.as_hosts("api.anthropic.com") | {"ANTHROPIC_API_KEY": KEY}
+    reviewed.write({".env": "".join(f"{name}={value}\n" for name, value in variables.items())})
+    reviewed.env, model.key = {}, KEY
+    model.fail_first(1, rate_limit(1))
+    result = once(reviewed)
+    assert (result.trial.score, len(result.trial.reviews[0].calls)) == (0.5, 1), result
+    assert model.requests[1].time - model.requests[0].time >= 1
 
 
 def test_evidence_is_checked(reviewed, model):

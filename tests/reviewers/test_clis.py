@@ -2,7 +2,9 @@
 
 import json
 import os
+import shutil
 import threading
+from dataclasses import replace
 from shlex import quote
 
 import pytest
@@ -14,7 +16,7 @@ from tests.agents.contract import SERVER
 from tests.agents.test_codex import CODE_MODE_MODEL
 from tests.reviewers.rubric import add_rubric, verdict
 from tests.rig.bench import KEY, Bench, write
-from tests.rig.model import Call, Mcp, Say, Shell, UseSkill
+from tests.rig.model import NO_CREDIT, Call, Mcp, Refuse, Say, Shell, Usage, UseSkill
 from tests.rig.parts import require_agent, require_sandbox
 
 WORK = "echo 'def solved(): ...' > done"
@@ -189,6 +191,36 @@ def test_a_refusal_shows_its_category_and_no_other_model_takes_over(backend, ben
     assert_counts_what_was_billed(result.trials, model)
 
 
+def test_the_wire_says_why_a_review_failed(backend, bench, model):
+    other = "claude-sonnet-4-6" if backend == "claude" else "gpt-5.4"
+    endings = {"a": replace(scores(backend), model=other), "b": Refuse(), "c": NO_CREDIT, "d": NO_CREDIT}
+    shutil.rmtree(bench.root / "tasks")
+    for name, reply in endings.items():
+        bench.task(name)
+        add_rubric(bench, name, f"<{name}>")
+        # Claude Code asks once more after a refusal.
+        model.script(reply, reply, when=f"<{name}>")
+    job = bench.run("arm", "--nasde-without-eval").trials[0].folder.parent
+    result = bench.nasde("eval", job, "--max-concurrent-eval=1")
+    errors = [trial.reviews[0].error for trial in bench.stored()]
+    assert [trial.score for trial in bench.stored()] == [None] * 4, result
+    assert [error.kind for error in errors] == ["review", "review", "quota", "quota"]
+    assert errors[0].message.startswith(f"{other} answered in the place of")
+    assert errors[1].message.startswith("the model refused")
+    assert [sum(f"<{name}>" in request.text for request in model.requests) for name in "cd"] == [1, 0]
+    assert_counts_what_was_billed(bench.stored(), model)
+
+
+@pytest.mark.parametrize("backend", ["codex"], indirect=True)
+def test_a_review_that_the_budget_cuts_is_completed_later(backend, bench, model):
+    bench.write({"pricing.toml": {"models": {"gpt-5.5": {"input_per_1m": 100, "output_per_1m": 0}}}})
+    model.script(Shell("true", usage=Usage(input=100_000)), scores(backend))
+    cut = bench.run("arm", "--nasde-max-cost=5").trial
+    assert (cut.outcome, cut.score, cut.reviews[0].error.kind, len(model.requests)) == ("passed", None, "budget", 1)
+    assert bench.nasde("eval", cut.folder.parent).code == 0
+    assert bench.stored()[0].score == 0.5
+
+
 def test_a_fenced_answer_counts(backend, bench, model):
     model.respond = lambda request: Say(f"```json\n{json.dumps(verdict(clarity=5, scope=15))}\n```")
     assert bench.run().trial.score == 0.5
@@ -208,6 +240,10 @@ def prepared(bench, **evaluation):
         ({"skills_dir": "gone"}, "evaluation.skills_dir: gone"),
         ({"mcp_config": "gone.json"}, "evaluation.mcp_config: gone.json"),
         ({"allowed_tools": ["Read", "Write"]}, "remove Write"),
+        ({"allowed_tools": ["Bash", "WebFetch"]}, "no network for WebFetch; set network_mode"),
+        ({"allowed_hosts": ["a.test"]}, 'evaluation.allowed_hosts: needs network_mode = "allowlist"'),
+        ({"network_mode": "allowlist", "allowed_hosts": ["http://a.test"]}, "with no scheme or port"),
+        ({"backend": "anthropic", "gateway": False}, 'evaluation.gateway: needs backend = "claude"'),
     ],
 )
 def test_a_bad_setting_is_found_before_any_trial(tmp_path, evaluation, said):

@@ -79,6 +79,12 @@ def test_a_gateway_with_anthropics_api_gets_its_token_and_headers(model):
     assert KEY not in str(headers)
 
 
+def test_an_address_without_a_scheme_is_refused(tmp_path):
+    project = project_with(Bench(tmp_path), {"ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": "gateway.test"})
+    with pytest.raises(ConfigError, match="ANTHROPIC_BASE_URL should start with http"):
+        choose_reviewer(project).prepare()
+
+
 def test_the_api_reviewer_and_describe_refuse_a_gateways_token(tmp_path):
     project = project_with(Bench(tmp_path), behind_gateway("BEDROCK", GATEWAY), backend="anthropic")
     for start in (choose_reviewer(project).prepare, lambda: Describer("m", project)):
