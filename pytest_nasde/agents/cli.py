@@ -21,9 +21,9 @@ from pytest_nasde.errors import ConfigError, Fault, Findings, InfrastructureErro
 from pytest_nasde.sandboxes.base import Finished, Platform, Tool
 
 # EX_CONFIG. None of the CLIs exits with it.
-_UNUSABLE = 78
+UNUSABLE = 78
 # For a check in front of a CLI's command line. Without one it would work on, at full price, with no shell.
-REFUSE = f'refuse() {{ printf "%s\\n" "$1" >&2; exit {_UNUSABLE}; }}\n'
+REFUSE = f'refuse() {{ printf "%s\\n" "$1" >&2; exit {UNUSABLE}; }}\n'
 # A subscription's token is left out on purpose, and so are keys that sign a request.
 _KEY_VARIABLE = re.compile(r"_API_KEY$|^ANTHROPIC_(AUTH_TOKEN|CUSTOM_HEADERS)$|^AWS_BEARER_TOKEN_BEDROCK$")
 MISSING_TOOL = "install it in the task's image"
@@ -165,7 +165,7 @@ class CliAgent(BaseAgent, ABC):
 
 def blame_shell(run: AgentRun, done: Finished, cli: str) -> None:
     """The reason is the end of the command's error output, which every fault is shown with."""
-    if done.exit_code == _UNUSABLE and not run.trajectory.calls:
+    if done.exit_code == UNUSABLE and not run.trajectory.calls:
         run.fault = InfrastructureError(Fault.SETUP, f"{cli}'s bash tool cannot start in this sandbox")
 
 

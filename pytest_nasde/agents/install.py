@@ -3,7 +3,7 @@
 import hashlib
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from pytest_nasde.benchmark.documents import shown
@@ -66,6 +66,17 @@ def unpack_npm_package(spec: str, into: Path) -> None:
         run_program(command, fault=Fault.DOWNLOAD, cwd=scratch, timeout=DOWNLOAD_TIMEOUT_SEC)
         archive = next(scratch.glob("*.tgz"))
         run_program(["tar", "-xzof", archive, "-C", into, "--strip-components=1"], fault=Fault.DISK)
+
+
+def npm_packages(key: str, specs: Mapping[str, str]) -> Path:
+    """One folder that holds each package at its path."""
+
+    def fill(folder: Path) -> None:
+        for path, spec in specs.items():
+            (folder / path).mkdir(parents=True, exist_ok=True)
+            unpack_npm_package(spec, folder / path)
+
+    return downloaded(key, fill)
 
 
 def node_runtime(agent: str, platform: Platform) -> Tool:

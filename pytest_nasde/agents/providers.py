@@ -46,6 +46,11 @@ class Model:
         return f"{self.provider}/{self.name}"
 
     @property
+    def catalogue_provider(self) -> str:
+        """As OpenCode's and pi's lists of models spell it."""
+        return "google" if self.provider == "gemini" else self.provider
+
+    @property
     def key_variable(self) -> str:
         return f"{self.provider.upper()}_API_KEY"
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from pytest_nasde.agents.base import Agent, Plan
 from pytest_nasde.agents.cli import CliAgent, Login
+from pytest_nasde.agents.providers import AnyModelAgent
 from pytest_nasde.agents.registry import choose_agent
 from pytest_nasde.benchmark.task import Task
 from pytest_nasde.benchmark.variables import unset_variable
@@ -13,7 +14,7 @@ from pytest_nasde.benchmark.variant import Variant
 from pytest_nasde.errors import ConfigError, Findings
 
 _STAND_IN = "stand-in"
-_MODELS = {"aider": f"openai/{_STAND_IN}", "gemini": f"gemini-{_STAND_IN}"}
+_MODELS = {"gemini": f"gemini-{_STAND_IN}"}
 _PROVIDERS = ("anthropic", "openai", "gemini", "cursor")
 
 
@@ -22,7 +23,8 @@ def plan_without_keys(task: Task, variant: Variant, findings: Findings) -> tuple
     if isinstance(agent, CliAgent):
         if not variant.config.model:
             findings.warnings.append(f"{variant.where}: names no model, so a run needs --nasde-model")
-            config = variant.config.model_copy(update={"model": _MODELS.get(agent.name, _STAND_IN)})
+            model = f"openai/{_STAND_IN}" if isinstance(agent, AnyModelAgent) else _MODELS.get(agent.name, _STAND_IN)
+            config = variant.config.model_copy(update={"model": model})
             variant = replace(variant, config=config)
         agent = _logged_in(agent, variant)
     while True:

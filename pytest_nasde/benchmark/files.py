@@ -21,7 +21,8 @@ Stats = Mapping[str, os.stat_result]
 """By relative path."""
 _AGENT_FILE = re.compile(
     r"(^|/)((CLAUDE|CLAUDE\.local|AGENTS|AGENTS\.override|GEMINI)\.md$|\.mcp\.json$|\.cursorrules$|\.aider\.conf\.yml$"
-    r"|\.(claude|codex|agents|gemini|cursor)(/|$))"
+    r"|opencode\.jsonc?$|\.github/(copilot-instructions\.md|(mcp|lsp|hooks/[^/]+)\.json)$"
+    r"|\.(claude|codex|agents|gemini|cursor|opencode|pi|github/(agents|copilot|extensions|instructions|skills))(/|$))"
 )
 
 

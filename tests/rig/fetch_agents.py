@@ -30,4 +30,4 @@ def main(names):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["claude", "codex", "gemini", "aider"])
+    main(sys.argv[1:] or ["claude", "codex", "gemini", "aider", "opencode", "pi", "copilot"])

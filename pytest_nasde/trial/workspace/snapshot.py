@@ -21,7 +21,7 @@ from pytest_nasde.sandboxes.listing import Listing
 MAX_FILE_BYTES = 20_000_000
 MAX_TREE_BYTES = 10_000_000_000
 # Entries without it may hold only part of their tree.
-_CACHE_VERSION = 2
+_CACHE_VERSION = 3
 _READABLE = """xargs -0 sh -c 'for p; do [ ! -r "$p" ] || echo yes; done' -"""
 
 

@@ -1,10 +1,10 @@
-"""OpenAI chat completions, as aider calls it."""
+"""OpenAI chat completions, as aider, OpenCode, pi and Copilot CLI call it."""
 
 import json
 import re
 import time
 
-from .replies import Fail, MaxTokens, Refuse, Say, Usage
+from .replies import Call, Fail, MaxTokens, Mcp, Refuse, Say, Shell, Usage, UseSkill
 from .wire import as_events, as_json, new_id, text_of
 
 ROUTE = re.compile(r"/chat/completions$")
@@ -25,7 +25,24 @@ def conversation(body, said):
 
 
 def tool_call(request, reply):
-    raise TypeError(f"chat completions have no tool for {reply!r}: use Say or Call")
+    """Like a model, it goes by the tools that the request offers."""
+    offered = {tool["function"]["name"]: tool["function"] for tool in request.body["tools"] if "function" in tool}
+    match reply:
+        case Shell(command):
+            described = "description" in offered["bash"]["parameters"]["properties"]
+            return Call("bash", {"command": command} | ({"description": "Run it"} if described else {}))
+        case Mcp(server, tool, arguments) if "codemode" in offered:
+            name = re.sub(r"\W", "_", f"mcp__{server}__{tool}")
+            return Call("codemode", {"code": f"return await tools.{name}({json.dumps(arguments)})"})
+        case Mcp(server, tool, arguments):
+            pattern = re.sub(r"\W", ".", f"{server} {tool}")
+            return Call(next((name for name in offered if re.fullmatch(pattern, name)), tool), arguments)
+        case UseSkill(name) if "skill" in offered:
+            return Call("skill", {offered["skill"]["parameters"]["required"][0]: name})
+        case UseSkill(name):
+            listed = re.search(rf"<name>{re.escape(name)}</name>.*?<location>(.+?)<", request.text, re.DOTALL)
+            return Call("read", {"path": listed[1] if listed else f"No skill named {name} was offered."})
+    raise TypeError(f"not a reply: {reply!r}")
 
 
 def answer(request, reply, usage):
