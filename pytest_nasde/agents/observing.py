@@ -35,7 +35,7 @@ _GUESSED_FAULTS = frozenset({Fault.AGENT, Fault.MODEL, Fault.RATE_LIMIT})
 def why_direct(plan: Plan, sandbox: Sandbox | SandboxFactory) -> str | None:
     """Why the agent has to reach its model without the gateway, if it does."""
     if not plan.wants_gateway:
-        return "the variant sets gateway = false"
+        return "gateway = false is set"
     if not plan.gateway_urls:
         return "this agent cannot use it"
     if not (isinstance(sandbox, Diverts) or getattr(sandbox, "uses_gateway", False)):

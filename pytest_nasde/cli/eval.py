@@ -47,6 +47,8 @@ def run(arguments: argparse.Namespace) -> int:
         missing = sum(reviewing.missing(trial) for reviewing, trial in work)
         reviewer = f" by {work[0][0].reviewer.name} ({work[0][0].reviewer.model})" if work else ""
         print(one_line(f"adding {counted(missing, 'review')}{reviewer}, for {counted(len(work), 'trial')}"), flush=True)
+        if work and (note := work[0][0].setup.note):
+            print(f"the reviewer: {note}")
         done = in_parallel(lambda pair: pair[0].complete(pair[1]), work, arguments.max_concurrent_eval)
     print("\n".join(score_lines(job.trials())))
     arrived, lines = upload(job, server, project.root) if server else (True, [])

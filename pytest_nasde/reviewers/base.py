@@ -64,3 +64,5 @@ class Setup:
     identity: object = None
     """Anything JSON-like, beside its name and model, that could change its scores."""
     secrets: frozenset[str] = field(default=frozenset(), repr=False)
+    note: str = ""
+    """For the run's header."""

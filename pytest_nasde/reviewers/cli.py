@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from pytest_nasde.agents.base import AgentRun, AgentSession, Plan
 from pytest_nasde.agents.cli import CliAgent
-from pytest_nasde.agents.observing import limits_of, observed
+from pytest_nasde.agents.observing import gateway_record, limits_of, observed
 from pytest_nasde.benchmark.documents import read_document, shown
 from pytest_nasde.benchmark.equipment.mcp import McpServer, servers_in
 from pytest_nasde.benchmark.files import File, files_digest, read_file
@@ -74,10 +74,10 @@ class CliReviewer(ABC):
         """Its `reply` is the answer, and its calls include those of the conversation that it resumes."""
 
     def prepare(self) -> Setup:
-        _, _, _, plan = self._prepared
+        sandboxes, task, _, plan = self._prepared
         servers = {name: server.to_json() for name, server in plan.equipment.servers.items()}
         identity = (plan.version, sorted(self.tools), self.settings.max_turns, servers, files_digest(plan.private))
-        return Setup((*identity, _NOTE), plan.secrets)
+        return Setup((*identity, _NOTE), plan.secrets, gateway_record(task, plan, sandboxes).note)
 
     def ask(self, question: Question) -> Answer:
         question = replace(question, system=f"{question.system}\n\n{_NOTE}")

@@ -109,7 +109,7 @@ class Preflight:
     def _reviewer(self, task: Task, findings: Findings) -> str:
         try:
             reviewer = choose_reviewer(task.project)
-            reviewer.prepare()
+            self._gateways["the reviewer", reviewer.prepare().note] = None
         except ConfigError as error:
             hint = "--nasde-without-eval skips the reviews"
             if required_questions(task):

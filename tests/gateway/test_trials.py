@@ -199,7 +199,7 @@ def test_without_the_gateway_the_header_and_the_record_say_so(docker_bench, mode
         None,
         True,
     )
-    assert "arm: no gateway, as the variant sets gateway = false" in result.output
+    assert "arm: no gateway, as gateway = false is set" in result.output
     assert "credential is inside the sandbox" in result.output
 
 

@@ -118,5 +118,6 @@ def test_without_the_gateway_it_reaches_its_model_and_no_more(review, bench, mod
     with mcp_server.http_server() as near:
         result = review("claude", {"near": {"url": near}}, place, gateway=False, allowed_tools=["Bash"])
     assert (result.code, bench.stored()[0].score) == (0, 0.5), result
+    assert "the reviewer: no gateway" in result.output
     assert "0\ncannot fetch: HTTP Error 403" in everything(model)
     assert_counts_what_was_billed(bench.stored(), model)
