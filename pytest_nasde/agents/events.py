@@ -1,4 +1,4 @@
-"""Reads the JSON lines that agent CLIs print and save."""
+"""Reads the JSON lines that agent CLIs print and save, and what a CLI says of how it ended."""
 
 import json
 from collections.abc import Callable
@@ -6,7 +6,9 @@ from contextlib import suppress
 from shlex import quote
 from typing import Any
 
+from pytest_nasde.agents.base import AgentRun
 from pytest_nasde.errors import Fault, InfrastructureError
+from pytest_nasde.gateway.wire.base import MISSHAPEN
 from pytest_nasde.sandboxes.base import ROOT, Finished, Sandbox
 
 MAX_LINE_BYTES = 10_000_000
@@ -14,8 +16,6 @@ MAX_TEXT_CHARS = 100_000
 MAX_TRAJECTORY_CHARS = 20_000_000
 
 Event = dict[str, Any]
-
-_MISSHAPEN = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 
 
 class JsonLines:
@@ -35,10 +35,10 @@ class JsonLines:
     def flush(self) -> None:
         line, self._line = self._line, bytearray()
         if line.startswith(b"{") and len(line) <= MAX_LINE_BYTES:
-            with suppress(*_MISSHAPEN):
+            with suppress(*MISSHAPEN):
                 event = json.loads(line.decode(errors="replace"), parse_constant=str)
                 for handle in self._handlers:
-                    with suppress(*_MISSHAPEN):
+                    with suppress(*MISSHAPEN):
                         handle(event)
 
     def _extend(self, part: bytes) -> None:
@@ -87,3 +87,17 @@ def model_fault(status: int | None, message: str) -> InfrastructureError:
 def no_answer(cli: str, done: Finished, said: str = "") -> InfrastructureError:
     ending = "ran out of time" if done.timed_out else f"exited {done.exit_code}"
     return InfrastructureError(Fault.AGENT, f"{cli} {ending} with no answer from the model{said and f'. {said}'}")
+
+
+def conclude(run: AgentRun, done: Finished, cli: str, *, failure: str, ended_well: bool, said: str = "") -> None:
+    """`failure` is the CLI's word that its model failed and has not answered since. The gateway knows better."""
+    if failure:
+        run.fault = InfrastructureError(Fault.MODEL, f"{cli} says that its model failed: {failure}")
+    elif not run.trajectory.steps:
+        run.fault = no_answer(cli, done, said)
+    elif not (ended_well or done.timed_out):
+        run.marks["agent_crashed"] = said or f"exit code {done.exit_code}"
+
+
+def missing_totals(cli: str) -> dict[str, str]:
+    return {"usage_incomplete": f"{cli} ended without its totals"}

@@ -128,7 +128,11 @@ def _as_seen(run: AgentRun, session: AgentSession) -> AgentRun:
     fault = traffic.fault(ended_well=not (session.timed_out or run.fault or "agent_crashed" in marks))
     if fault or traffic.limit_met():
         marks.pop("agent_crashed", None)
-    is_explained = run.fault and run.fault.kind in _GUESSED_FAULTS and traffic.limit_met()
+    if traffic.calls:
+        marks.pop("usage_incomplete", None)
+    # At its time limit a CLI cannot say whether its last try was being answered.
+    is_known = traffic.limit_met() or (session.timed_out and traffic.main)
+    is_explained = run.fault and run.fault.kind in _GUESSED_FAULTS and is_known
     has_started = isinstance(run.fault, FailedStart) and traffic.has_answers
     trajectory, shows_use, equipment = run.trajectory, run.shows_use, session.plan.equipment
     if traffic.calls:
@@ -183,7 +187,8 @@ def _holds(step: Step, reply: Reply) -> bool:
     if uses := reply.tools.values():
         # Some CLIs make ids of their own.
         return any(use.id in call.id if use.id else use.name == call.name for use in uses for call in step.tool_calls)
-    return step.message.split()[:20] == str(reply.text).split()[:20]
+    # A reply without words, such as a compaction's, is not that of the next step which only calls tools.
+    return bool(step.message or not step.tool_calls) and step.message.split()[:20] == str(reply.text).split()[:20]
 
 
 def _bill(step: Step, exchange: Exchange, trajectory: Trajectory) -> None:

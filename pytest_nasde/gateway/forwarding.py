@@ -104,7 +104,7 @@ class Forwarder:
                 self._stop_if_hopeless(exchange, has_retried=not client.is_gone)
                 answer.pass_on(client)
             elif answer:
-                exchange.reply = kind()
+                exchange.reply = kind(usage=dict(ask.usage))
                 self._meter(answer, client, exchange, is_stream=ask.is_stream, hides_usage=bool(metered))
                 self._stop_if_hopeless(exchange, has_retried=False)
         finally:
@@ -253,7 +253,8 @@ class Forwarder:
 
     def _broken(self, error: Exception, about: str) -> Trouble:
         cause: BaseException = error
-        while inner := cause.__cause__ or cause.__context__:
+        # A bare ValueError is the library failing to parse the end of a stream.
+        while (inner := cause.__cause__ or cause.__context__) and type(inner) is not ValueError:
             cause = inner
         message = self.placeholders.hide(f"{about}: {cause}".encode(errors="replace")).decode()
         return Trouble("untrusted" if "CERTIFICATE_VERIFY_FAILED" in message else "outage", message)

@@ -66,9 +66,6 @@ class Tokens(Record):
         listed = list(parts)
         return cls(**{name: sum(getattr(part, name) for part in listed) for name in cls.model_fields})
 
-    def beyond(self, other: "Tokens") -> "Tokens":
-        return Tokens(**{name: max(0, count - getattr(other, name)) for name, count in self})
-
 
 class ModelCall(Record):
     model: str

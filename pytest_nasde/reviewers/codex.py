@@ -71,7 +71,7 @@ class CodexReviewer(CliReviewer):
             "project_doc_max_bytes": 0,
             "web_search": "disabled",
             "skills": {"include_instructions": bool(session.plan.equipment.skills), "bundled": {"enabled": False}},
-            "features": {"multi_agent": False, "shell_snapshot": False},
+            "features": {"multi_agent": False, "shell_snapshot": False, "omit_skill_descriptions": False},
             "shell_environment_policy": {"inherit": "core"},
             "mcp_servers": servers,
         }

@@ -1,17 +1,30 @@
 """What every adapter of a real CLI has to do, shown with the real CLI against the scripted model."""
 
 import json
+import re
 import shutil
-import socket
 from fnmatch import fnmatch
 from pathlib import Path
-
-import pytest
 
 from pytest_nasde.agents.registry import traits_named
 from tests.rig import mcp_server
 from tests.rig.bench import KEY, commit, passes_if, write
-from tests.rig.model import Fail, Mcp, Say, Shell, Stall, UseSkill
+from tests.rig.model import (
+    NO_CREDIT,
+    OVERFLOW,
+    USAGE_LIMIT,
+    Break,
+    Fail,
+    MaxTokens,
+    Mcp,
+    Refuse,
+    Say,
+    Shell,
+    Stall,
+    Usage,
+    UseSkill,
+    rate_limit,
+)
 from tests.rig.parts import IMAGE, require_agent
 
 SERVER = Path(mcp_server.__file__).read_text()
@@ -95,8 +108,30 @@ def plugin(name="kit", **files):
 
 
 def assert_counts_what_was_billed(record, model):
+    assert_all_count_what_was_billed([record], model)
+
+
+def assert_all_count_what_was_billed(records, model):
     kinds = ("input", "cached", "cache_write", "output", "reasoning")
-    assert {kind: getattr(record.tokens, kind) for kind in kinds} == {kind: model.total(kind) for kind in kinds}
+    counted = {kind: sum(getattr(own.tokens, kind) for own in records if own.tokens) for kind in kinds}
+    assert counted == {kind: model.total(kind) for kind in kinds}
+
+
+def assert_metered_with_a_login_inside(result, model):
+    record = result.record
+    assert (record.outcome, record.marks) == ("passed", {}), result
+    assert (record.gateway.not_used_because, record.gateway.credential_inside) == (None, True)
+    assert re.search("credential.* inside.*arm|arm.*credential.* inside", result.output), result
+    assert_counts_what_was_billed(record, model)
+
+
+def once_each(**replies):
+    """For `model.respond`: a case of `play_at_once` gets its reply at its first request, and then its script."""
+
+    def respond(request):
+        return next((replies.pop(name) for name in list(replies) if f"CASE-{name}." in request.opening), None)
+
+    return respond
 
 
 class CliContract:
@@ -104,6 +139,9 @@ class CliContract:
     model_name: str
     instruction_file: str
     needs_bash = False
+    retries_a_broken_reply = True
+    short_limit_sec = 15
+    """Enough for the CLI to start and do two turns on a busy machine."""
 
     def login(self, url):
         """The host's variables that point the CLI at `url` with `KEY`."""
@@ -112,6 +150,10 @@ class CliContract:
     def solve(self):
         """Replies that make a file `done`."""
         return [Shell("touch done"), Say("Finished.")]
+
+    def go_on(self):
+        """A reply after which the CLI asks again."""
+        return Shell("true")
 
     def edit(self, path):
         """Replies that write a file with the CLI's own tool, if `solve` does not."""
@@ -137,6 +179,8 @@ class CliContract:
         assert_counts_what_was_billed(result.record, model)
         assert result.record.cost_usd > 0
         assert result.trial.trajectory["final_metrics"]["total_prompt_tokens"] == model.total("input")
+        steps = result.trial.trajectory["steps"][1:]
+        assert [step["metrics"]["completion_tokens"] for step in steps] == [bill.output for bill in model.billed]
 
     def test_what_it_leaves_outside_the_workspace_is_its_scratch(self, any_bench, model):
         self.prepare(any_bench, model).write({"conftest.py": NOTES_WHAT_IT_TOUCHED})
@@ -179,27 +223,57 @@ class CliContract:
         for instruction in (long, "/clear the cache directory"):
             assert any(instruction in request.text for request in model.requests)
 
-    def test_a_refused_login_is_an_error_and_stops_the_other_trials(self, bench, model):
+    def test_a_login_that_is_refused_or_used_up_is_an_error_and_stops_its_other_trials(self, bench, model):
         self.prepare(bench, model)
-        model.script(Fail(401))
-        result = bench.run("arm", "--nasde-attempts=3")
-        assert [trial.record.error.kind for trial in result.trials] == ["login"] * 3, result
-        assert ["agent" in trial.record.phases_sec for trial in result.trials] == [True, False, False]
-        assert [case.outcome for case in result.cases] == ["error"] * 3
+        troubles = {"empty": NO_CREDIT, "limited": USAGE_LIMIT, "refused": Fail(401)}
+        variable = next(name for name, value in bench.env.items() if value == KEY)
+        for name in troubles:
+            bench.variant(name, agent=self.agent, model=self.model_name, env={variable: f"{name}-{KEY}"})
+        model.respond = lambda request: troubles[min(request.keys).partition("-")[0]]
+        result = bench.run(",".join(troubles), "--nasde-attempts=2")
+        records = [trial.record for trial in result.trials]
+        assert [record.error.kind for record in records] == ["quota"] * 4 + ["login"] * 2, result
+        assert ["agent" in record.phases_sec for record in records] == [True, False] * 3
+        assert [case.outcome for case in result.cases] == ["error"] * 6
+        assert [text for text in ("It resets at", "--nasde-reuse") if text not in records[2].error.message] == []
 
-    @pytest.mark.parametrize(("trouble", "kind"), [(429, "rate_limit"), (529, "model"), ("refused", "model")])
-    def test_an_unavailable_model_is_an_error_that_is_retried(self, bench, model, trouble, kind):
-        self.prepare(bench, model)
-        bench.configure(defaults={"retries": int(trouble == 429)})
-        with socket.socket() as deaf:
-            deaf.bind(("127.0.0.1", 0))
-            if trouble == "refused":
-                bench.env |= self.login(f"http://127.0.0.1:{deaf.getsockname()[1]}")
-            else:
-                model.script(Fail(trouble))
-            record = bench.run().record
-        assert (record.outcome, record.error.kind) == ("error", kind), record.error
-        assert [failure.kind for failure in record.discarded_tries] == [kind] * (trouble == 429)
+    def test_what_the_cli_makes_of_its_models_troubles_spoils_no_verdict(self, bench, model):
+        self.prepare(bench, model).configure(defaults={"retries": 0})
+        limit, first = self.short_limit_sec, self.go_on()
+        short = {"agent": {"timeout_sec": limit}}
+        cases = {
+            "hang": (short, first, Stall()),
+            "slow": (short, Say(" ".join(map(str, range(3000))), trickle=300, usage=Usage(input=1, output=1))),
+            "refusal": ({}, first, *[Refuse()] * 9),
+            "cut": ({}, *[MaxTokens()] * 20),
+            "overflow": ({}, first, OVERFLOW),
+            "too-big": ({}, OVERFLOW),
+            "outage": ({}, first, Fail(529)),
+            "broken": ({}, *self.solve()),
+            # The last to start, as the others would wait with it.
+            "waits": (short, *self.solve()),
+        }
+        # For a conversation that a CLI has summarised, and that names its case no more.
+        model.script(*[OVERFLOW] * 9)
+        model.respond = once_each(waits=rate_limit(limit), broken=Say("To be cut off.", midway=Break()))
+        records = play_at_once(bench, model, cases)
+        # Its reply is never read to the end, where some APIs first name their usage.
+        slow = records.pop("slow")
+        assert (slow.outcome, {*slow.marks} - {"usage_incomplete"}) == ("failed", {"timed_out"}), slow.error
+        model.billed = [bill for bill in model.billed if bill.input > 1]
+        kinds = {name: record.error.kind for name, record in records.items() if record.error}
+        assert {name: kinds.get(name, ending) for name, ending in endings(records).items()} == {
+            "hang": "model",
+            "refusal": ("failed", "refused"),
+            "cut": ("failed", "agent_limit"),
+            "overflow": ("failed", "agent_limit"),
+            "too-big": "setup",
+            "outage": "model",
+            "broken": ("passed",) if self.retries_a_broken_reply else "model",
+            "waits": ("passed",),
+        }, {name: (record.error, record.marks) for name, record in records.items()}
+        assert records["waits"].phases_sec["waiting"] >= limit > records["waits"].phases_sec["agent"]
+        assert_all_count_what_was_billed(records.values(), model)
 
     def test_a_cli_that_never_asks_the_model_is_an_error(self, bench, model):
         bench.write({"idle": "#!/bin/sh\ncat >/dev/null; touch done\n"})
@@ -218,6 +292,26 @@ class CliContract:
             assert (record.outcome, record.marks) == ("passed", {}), record.error
 
 
+class DirectCliContract(CliContract):
+    """For the CLIs that also run without the gateway."""
+
+    def test_without_the_gateway_its_totals_count_and_an_outage_is_no_failure(self, bench, model):
+        self.prepare(bench, model, gateway=False).configure(defaults={"retries": 0})
+        cases = {
+            "works": ({}, *self.solve()),
+            "down": ({"agent": {"timeout_sec": self.short_limit_sec}}, self.go_on(), Fail(503)),
+            "rejected": ({}, Fail(400)),
+        }
+        works, down, rejected = map(play_at_once(bench, model, cases).get, cases)
+        assert (works.outcome, works.marks, works.gateway.credential_inside) == ("passed", {}, True), works.error
+        assert works.tokens.output == model.billed[0].output * len(self.solve())
+        assert works.tokens.input == model.billed[0].input * len(self.solve())
+        assert works.cost_usd > 0
+        for record in (down, rejected):
+            assert (record.outcome, record.error and record.error.kind) == ("error", "model"), record.error
+            assert "says that its model failed" in record.error.message
+
+
 class EquippedCliContract(CliContract):
     """For the CLIs that have tools, skills and MCP servers."""
 
@@ -230,6 +324,10 @@ class EquippedCliContract(CliContract):
     def stop_background(self, request):
         """The reply that stops the one background command that the conversation has started."""
         raise NotImplementedError
+
+    def describing_skills(self, folder):
+        """A variant's keys, with `folder`, under which the CLI shows the model its skills' descriptions."""
+        return {"folder": folder}
 
     def plugin_skill(self):
         return "from-plugin"
@@ -253,7 +351,7 @@ class EquippedCliContract(CliContract):
         with mcp_server.http_server() as url:
             servers = {"web": {"url": url, "headers": {"X-Signature": "the ${WEB_TOKEN}"}}}
             references = [{"path": "../../live"}, {"path": str(tmp_path / "library/at-ref"), "ref": old}]
-            self.prepare(docker_bench, model, folder=folder, skill=references, mcp_servers=servers)
+            self.prepare(docker_bench, model, skill=references, mcp_servers=servers, **self.describing_skills(folder))
             docker_bench.env["WEB_TOKEN"] = "secret-for-the-web"
             docker_bench.task(
                 environment={"mcp_servers": [{"name": "tasks", "transport": "stdio", **stdio}]},
@@ -324,13 +422,6 @@ class EquippedCliContract(CliContract):
     def test_a_cli_that_is_killed_shows_it_in_its_exit_code(self, bench, model):
         self.prepare(bench, model, mcp_servers={"shouter": {"command": "python3", "args": ["shouter.py"]}})
         bench.write({"app/shouter.py": SERVER})
-        model.script(Shell("sleep 0.5; kill -KILL $PPID"), Stall())
+        model.script(Shell("sleep 0.5; kill -KILL $PPID"), Say("Too late.", delay=5))
         record = bench.run().record
         assert record.agent.exit_code == 137, record.error
-
-    def test_tokens_count_after_a_timeout(self, bench, model):
-        self.prepare(bench, model)
-        model.script(Shell("true"), Shell("touch done"), Stall())
-        record = bench.run("arm", "--nasde-timeout=10").record
-        assert (record.outcome, list(record.marks)) == ("passed", ["timed_out"]), record.error
-        assert_counts_what_was_billed(record, model)

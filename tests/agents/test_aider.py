@@ -9,9 +9,9 @@ from pytest_nasde.agents.aider.stream import AiderStream
 from pytest_nasde.agents.events import JsonLines
 from pytest_nasde.errors import InfrastructureError
 from pytest_nasde.sandboxes.base import Finished, Platform
-from tests.agents.contract import SERVER, CliContract, assert_counts_what_was_billed, skill
+from tests.agents.contract import SERVER, DirectCliContract, skill
 from tests.rig.bench import KEY, commit, passes_if, write
-from tests.rig.model import Say, Stall
+from tests.rig.model import Say
 from tests.rig.parts import IMAGE
 
 
@@ -19,13 +19,17 @@ def edit(path, old, new):
     return Say(f"{path}\n```\n<<<<<<< SEARCH\n{old}=======\n{new}>>>>>>> REPLACE\n```\n")
 
 
-class TestAider(CliContract):
+class TestAider(DirectCliContract):
     agent = "aider"
     model_name = "gpt-4o"
     instruction_file = "AGENTS.md"
+    short_limit_sec = 25
 
     def login(self, url):
         return {"OPENAI_API_KEY": KEY, "OPENAI_API_BASE": f"{url}/v1"}
+
+    def go_on(self):
+        return Say("Show me README.md")
 
     def solve(self):
         return [edit("done", "", "yes\n")]
@@ -52,14 +56,6 @@ class TestAider(CliContract):
         result = docker_bench.run()
         assert result.trial.passed, result
         assert "def area" in model.requests[0].text
-
-    def test_tokens_count_after_a_timeout(self, bench, model):
-        self.prepare(bench, model)
-        model.script(Say("Show me README.md"), Stall())
-        record = bench.run("arm", "--nasde-timeout=15").record
-        assert (record.outcome, list(record.marks)) == ("failed", ["timed_out"]), record.error
-        assert record.tokens.input > 0
-        assert_counts_what_was_billed(record, model)
 
     def test_other_providers_are_counted_as_billed(self, bench, model):
         self.prepare(bench, model)
@@ -97,16 +93,14 @@ def test_a_musl_image_is_refused():
 
 
 @settings(derandomize=True, deadline=None, max_examples=60)
-@given(cut=st.integers(0, 900), noise=st.binary(max_size=30), unknown=st.sampled_from(["new", "response", "edit"]))
-def test_a_damaged_stream_counts_exactly_its_whole_responses(cut, noise, unknown):
-    choice = {"finish_reason": "stop", "message": {"content": "Zażółć"}}
-    response = {"model": "m", "usage": {"prompt_tokens": 10, "completion_tokens": 2}, "choices": [choice]}
-    event = {"type": "response", "timestamp": "2026-01-01T00:00:00+00:00", "aside": False, "response": response}
+@given(cut=st.integers(0, 300), noise=st.binary(max_size=30), unknown=st.sampled_from(["new", "reply", "edit"]))
+def test_a_damaged_stream_keeps_exactly_its_whole_replies(cut, noise, unknown):
+    event = {"type": "reply", "text": "Zażółć", "reasoning": "", "failure": ""}
     data = ((json.dumps(event, ensure_ascii=False) + "\n").encode() * 3)[:cut]
     stream = AiderStream(lambda calls: None)
     lines = JsonLines(stream.handle)
     for part in (b"\xff" + noise + b"\n", json.dumps({"type": unknown}).encode() + b"\n", data[:99], data[99:]):
         lines(part)
     run = stream.finish(Finished(0))
-    assert [call.tokens.input for call in run.trajectory.calls] == [10] * data.count(b"\n")
+    assert [step.message for step in run.trajectory.steps] == ["Zażółć"] * data.count(b"\n")
     assert (run.fault is None) == (b"\n" in data)

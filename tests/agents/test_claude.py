@@ -1,10 +1,13 @@
 """The real Claude Code, against the scripted model."""
 
+import hmac
 import json
 import os
 import re
 import shutil
 import subprocess
+from hashlib import sha256
+from urllib.parse import quote
 
 import pytest
 
@@ -16,8 +19,10 @@ from tests.agents.contract import (
     NEEDS_SERVER,
     SERVER_ANSWERS,
     SERVER_KEPT,
+    DirectCliContract,
     EquippedCliContract,
     assert_counts_what_was_billed,
+    assert_metered_with_a_login_inside,
     endings,
     image_where,
     play_at_once,
@@ -25,7 +30,7 @@ from tests.agents.contract import (
     skill,
 )
 from tests.rig.bench import KEY, passes_if, write
-from tests.rig.model import Call, Fail, Say, Shell, Stall, Usage
+from tests.rig.model import OVERFLOW, Call, Fail, Refuse, Say, Shell, Stall, Usage
 from tests.rig.parts import require_agent
 
 MODEL = "claude-sonnet-4-6"
@@ -41,9 +46,10 @@ def claude(bench, model):
     return bench
 
 
-class TestClaude(EquippedCliContract):
+class TestClaude(EquippedCliContract, DirectCliContract):
     agent, model_name, instruction_file, skills_folder = "claude", MODEL, "CLAUDE.md", "skills"
     needs_bash = True
+    short_limit_sec = 10
 
     def login(self, url):
         return {"ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": url}
@@ -133,13 +139,14 @@ def test_model_effort_and_trajectory(claude, model):
 
 
 def test_a_subscription_token_from_dotenv_reaches_the_agent_alone(claude, model):
-    claude.env = {}
-    claude.write({".env": f"CLAUDE_CODE_OAUTH_TOKEN={KEY}\nANTHROPIC_BASE_URL={model.url}\nOPENAI_API_KEY=other-key\n"})
+    claude.env = model.as_hosts("api.anthropic.com")
+    claude.write({".env": f"CLAUDE_CODE_OAUTH_TOKEN={KEY}\nOPENAI_API_KEY=other-key\n"})
     claude.task(test=passes_if("[ -e done ] && ! env | grep -i -e anthropic -e claude"))
     model.script(Shell("env | grep OPENAI || touch done"))
     result = claude.run()
     assert result.trial.passed, result
     assert model.requests[0].headers["authorization"] == f"Bearer {KEY}"
+    assert_metered_with_a_login_inside(result, model)
 
 
 def test_a_variants_gateway_token_keeps_the_hosts_key_out(claude, model):
@@ -160,6 +167,51 @@ def test_bedrock_is_billed_at_its_own_price(claude, model):
     assert KEY not in json.dumps(model.requests[0].headers)
     assert_counts_what_was_billed(result.record, model)
     assert result.record.cost_usd == pytest.approx(0.00402 * 1.1)
+
+
+def test_a_request_signed_with_access_keys_arrives_as_it_was_signed(claude, model):
+    host, secret, seen = "bedrock-runtime.us-east-1.amazonaws.com", "dummy-secret-access-key", []
+    claude.env = {"CLAUDE_CODE_USE_BEDROCK": "1", "AWS_REGION": "us-east-1", **model.as_hosts(host)}
+    claude.env |= {"AWS_ACCESS_KEY_ID": "AKIDDUMMYDUMMY", "AWS_SECRET_ACCESS_KEY": secret}
+    serve = model.serve
+    model.serve = lambda *request: seen.append(request) or serve(*request)
+    result = claude.run("arm", "--nasde-model=us.anthropic.claude-sonnet-4-5-20250929-v1:0")
+    assert_metered_with_a_login_inside(result, model)
+
+    method, path, headers, content = next(request for request in seen if "/invoke" in request[1])
+    scope, names, signature = re.search(
+        r"/(\S+), SignedHeaders=(\S+), Signature=(\w+)", headers["authorization"]
+    ).groups()
+    signed = "".join(f"{name}:{' '.join(headers[name].split())}\n" for name in names.split(";"))
+    canonical = "\n".join([method, quote(path), "", signed, names, sha256(content).hexdigest()])
+    key = f"AWS4{secret}".encode()
+    text = "\n".join(["AWS4-HMAC-SHA256", headers["x-amz-date"], scope, sha256(canonical.encode()).hexdigest()])
+    for part in (*scope.split("/"), text):
+        key = hmac.digest(key, part.encode(), "sha256")
+    assert (headers["host"], key.hex()) == (host, signature)
+
+
+def test_finishing_on_another_model_after_a_refusal_is_marked_and_shown(claude, model):
+    named = "claude-opus-5-5"
+    refusal = Refuse(stop_details={"type": "refusal", "category": "cyber", "explanation": None})
+    replies = [Say("Finished."), Shell("touch done")]
+    model.respond = lambda request: refusal if request.model == named else replies.pop()
+    result = claude.run("arm", f"--nasde-model={named}")
+    other = model.requests[-1].model
+    assert (result.record.outcome, result.record.marks.get("other_model")) == ("passed", other), result
+    assert result.cases[0].properties["nasde.answered_by"] == f"{named},{other}"
+    assert other in result.output
+    assert_counts_what_was_billed(result.record, model)
+
+
+def test_an_overflow_that_claude_mends_with_a_summary_leaves_no_mark(claude, model):
+    replies = [Shell("true"), Shell("true"), OVERFLOW, Say("<summary>Nothing yet.</summary>"), Shell("touch done")]
+    model.respond = lambda request: replies.pop(0) if replies else Say("Finished.")
+    result = claude.run()
+    assert (result.record.outcome, result.record.marks) == ("passed", {}), result
+    assert "Nothing yet." in model.requests[-1].text
+    assert_counts_what_was_billed(result.record, model)
+    assert all("metrics" in step for step in result.trial.trajectory["steps"][1:])
 
 
 def test_vertex(claude, model):
@@ -197,6 +249,7 @@ def test_a_subagents_tokens_count_once(claude, model, background):
     assert_counts_what_was_billed(result.record, model)
     assert {call.model for call in result.record.calls} == {request.model for request in model.requests}
     (child,) = result.trial.trajectory["subagent_trajectories"]
+    assert all("haiku" in step["model_name"] for step in child["steps"])
     assert child["steps"][0]["tool_calls"][0]["arguments"]["command"] == "touch done"
 
 
@@ -274,8 +327,8 @@ def test_running_out_of_turns_is_a_fair_try(claude, model):
 
 
 def test_a_try_lost_to_the_model_is_repeated_and_still_costs(claude, model):
-    claude.variant(agent="claude", model=MODEL, env={"CLAUDE_CODE_MAX_RETRIES": 0})
-    model.respond = lambda request: Fail(429) if len(model.requests) == 2 else None
+    tries = 9
+    model.respond = lambda request: Fail(429) if 1 < len(model.requests) <= 1 + tries else None
     result = claude.run()
     assert result.trial.passed, result
     assert [failure.kind for failure in result.record.discarded_tries] == ["rate_limit"]

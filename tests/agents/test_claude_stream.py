@@ -48,7 +48,9 @@ def parse(data, chunk=4096):
 def test_a_stream_cut_anywhere_keeps_every_whole_reply(cut, chunk):
     run, _ = parse(WHOLE[:cut], chunk)
     replies = sum(event["type"] == "assistant" for event in EVENTS[: WHOLE[:cut].count(b"\n")])
-    assert [call.tokens.input for call in run.trajectory.calls] == [10] * replies
+    assert len(list(run.trajectory.all_steps())) == replies
+    assert [call.tokens.input for call in run.trajectory.calls] == ([30] if cut == len(WHOLE) else [10] * replies)
+    assert ("usage_incomplete" in run.marks) == (replies > 0 and cut < len(WHOLE))
     assert (run.fault is None, "agent_crashed" in run.marks) == (replies > 0, replies > 0 and cut < len(WHOLE))
 
 
@@ -69,4 +71,4 @@ def test_a_field_of_another_shape_loses_no_other_reply(data, value):
         holder = holder[key]
     holder[key] = value
     run, _ = parse("".join(f"{json.dumps(event)}\n" for event in events).encode())
-    assert len(run.trajectory.calls) >= 2
+    assert len(list(run.trajectory.all_steps())) >= 2

@@ -25,15 +25,18 @@ from tests.agents.contract import (
     NEEDS_SERVER,
     SERVER,
     SERVER_KEPT,
+    DirectCliContract,
     EquippedCliContract,
     assert_counts_what_was_billed,
+    assert_metered_with_a_login_inside,
     endings,
     image_where,
     play_at_once,
     skill,
 )
 from tests.rig.bench import KEY, passes_if, write
-from tests.rig.model import Call, Mcp, Say, Shell, UseSkill
+from tests.rig.model import Call, Mcp, Say, Shell, Usage, UseSkill, openai_responses
+from tests.rig.model.wire import as_json
 
 MODEL = "gpt-5.5"
 CODE_MODE_MODEL = "gpt-6.3-astra"
@@ -49,14 +52,24 @@ def saved_login(folder, access):
     return write(folder, {"auth.json": {"tokens": tokens, "last_refresh": "2020-01-01T00:00:00Z"}})
 
 
-class TestCodex(EquippedCliContract):
+def also_serve(model, path_end, body):
+    serve = model.serve
+    model.serve = lambda method, path, *rest: as_json(body) if path.endswith(path_end) else serve(method, path, *rest)
+
+
+class TestCodex(EquippedCliContract, DirectCliContract):
     agent, model_name, instruction_file, skills_folder = "codex", MODEL, "AGENTS.md", "agents_skills"
+    short_limit_sec = 10
 
     def login(self, url):
         return {"OPENAI_API_KEY": KEY, "OPENAI_BASE_URL": f"{url}/v1"}
 
     def edit(self, path):
         return [Call("apply_patch", f"*** Begin Patch\n*** Add File: {path}\n+yes\n*** End Patch\n")]
+
+    def describing_skills(self, folder):
+        own = {"own.toml": {"features": {"omit_skill_descriptions": False}}}
+        return {"folder": folder | own, "files": {"~/.codex/config.toml": "own.toml"}}
 
     def in_background(self, command, **more):
         return Call("exec_command", {"cmd": command, "yield_time_ms": 250, **more})
@@ -99,28 +112,60 @@ class TestCodex(EquippedCliContract):
         assert (result.record.outcome, result.record.marks, result.record.agent.reply) == ("passed", {}, "Finished.")
         assert_counts_what_was_billed(result.record, model)
         assert {part.name: part.uses for part in result.record.treatment.parts} == {"tidy": 1, "my-tool": 3}
+        assert [part.seen for part in result.record.treatment.parts if part.kind == "skill"] == ["name_only"]
         (subagent,) = result.trial.trajectory["subagent_trajectories"]
         assert [step["message"] for step in subagent["steps"]] == ["", "Helped."]
         assert subagent["trajectory_id"] in json.dumps(result.trial.trajectory["steps"])
 
-    def test_spending_is_reported_during_the_run(self, any_bench, model, tmp_path):
-        self.prepare(any_bench, model)
-        watched = f"""
-            from pathlib import Path
-            from pytest_nasde.agents.codex.agent import Codex
+    def test_it_searches_and_compacts_on_its_usual_host_without_a_network_or_a_ca_store(
+        self, docker_bench, model, monkeypatch
+    ):
+        self.prepare(docker_bench, model).variant(agent="codex", model=CODE_MODE_MODEL)
+        docker_bench.env = {"OPENAI_API_KEY": KEY, **model.as_hosts("api.openai.com")}
+        docker_bench.task(agent={"network_mode": "no-network"}, files=image_where("RUN rm -rf /etc/ssl /usr/lib/ssl"))
+        also_serve(model, "/alpha/search", {"output": "FOUND-IT", "encrypted_output": None})
+        summary, message = Say("Summary."), openai_responses._message
+        compacted = {"type": "compaction", "id": "cmp_1", "encrypted_content": "COMPACTED"}
+        monkeypatch.setattr(openai_responses, "_message", lambda own: compacted if own is summary else message(own))
+        item_events = openai_responses._item_events
+        done = [{"type": "response.output_item.done", "item": compacted}]
+        monkeypatch.setattr(
+            openai_responses, "_item_events", lambda *own: done if summary in own else item_events(*own)
+        )
+        search = Call("exec", "text(await tools.web__run({search_query: [{q: 'pytest'}]}));")
+        replies = [search, Shell("true", usage=Usage(input=990_000, output=7)), summary, Shell("touch done")]
+        model.respond = lambda request: replies.pop(0) if replies else Say("Finished.")
+        result = docker_bench.run()
+        assert (result.record.outcome, result.record.marks) == ("passed", {}), result
+        assert "FOUND-IT" in model.requests[1].text
+        assert model.requests[2].body["input"][-1] == {"type": "compaction_trigger"}
+        assert "COMPACTED" in model.requests[3].text
+        assert_counts_what_was_billed(result.record, model)
+        assert result.record.tokens.web_searches == 1
+        assert [step["metrics"]["completion_tokens"] for step in result.trial.trajectory["steps"][1:]] == [
+            50,
+            7,
+            50,
+            50,
+        ]
+        assert "failed to refresh available models" not in (result.trial.folder / "agent/stderr.txt").read_text()
 
-            class Watched(Codex):
-                def run(self, session):
-                    session.report_spending = lambda calls: Path("{tmp_path}/spent").write_text(calls[0].model)
-                    return super().run(session)
-        """
-        any_bench.write({"watched.py": watched})
-        any_bench.variant(agent="watched:Watched", model=MODEL)
-        model.script(Shell("sleep 5"), Shell("touch done"), Say("Finished."))
-        record = any_bench.run().record
-        assert (record.outcome, record.marks) == ("passed", {}), record.error
-        assert (tmp_path / "spent").read_text() == MODEL
-        assert_counts_what_was_billed(record, model)
+    def test_another_makers_model_and_a_provider_of_the_users_own_are_metered(self, bench, model):
+        self.prepare(bench, model).variant("local", agent="codex", model="qwen3-coder")
+        provider = {"name": "house", "base_url": f"{model.url}/house", "env_key": "HOUSE_KEY"}
+        own = {"own.toml": {"model_provider": "house", "model_providers": {"house": provider}}}
+        files, env = {"~/.codex/config.toml": "own.toml"}, {"HOUSE_KEY": "key-of-the-house"}
+        bench.variant("own", agent="codex", model=MODEL, folder=own, files=files, env=env)
+        model.script(Shell("env | grep -q key-of-the-hous[e] || touch done"))
+        result = bench.run("local,own")
+        assert [(trial.outcome, trial.record.gateway.not_used_because) for trial in result.trials] == [
+            ("passed", None)
+        ] * 2, result
+        assert {(request.path, *request.keys) for request in model.requests} == {
+            ("/v1/responses", KEY),
+            ("/house/responses", "key-of-the-house"),
+        }
+        assert not any("version" in request.headers for request in model.requests), "the built-in provider sends it"
 
     def test_a_command_that_cannot_be_kept_is_named_in_a_mark(self, docker_bench, model):
         self.prepare(docker_bench, model)
@@ -182,16 +227,16 @@ touch done; echo '{{"type": "turn.completed"}}'; sleep 60
         assert "could not start its tools" in record.error.message
 
     def test_a_subscription_enters_without_its_refresh_token_and_leaves_no_trace(self, bench, model, tmp_path):
-        folder = {"own.toml": {"chatgpt_base_url": model.url}}
-        env = {"OPENAI_BASE_URL": f"{model.url}/v1"}
-        self.prepare(bench, model, env=env, folder=folder, files={"~/.codex/config.toml": "own.toml"})
+        self.prepare(bench, model)
+        routing = {"workspace_backend_origin": "https://chatgpt.com", "account_routing_override": "NO_CONSTRAINT"}
+        also_serve(model, "/accounts/check", {"accounts": [{"id": "account", **routing}]})
         home = saved_login(tmp_path / "codex-home", access := token(86400))
         before = (home / "auth.json").read_bytes()
-        bench.env = {"CODEX_HOME": str(home)}
+        bench.env = {"CODEX_HOME": str(home), **model.as_hosts("chatgpt.com")}
         bench.task(test=passes_if('[ -s done ] && [ ! -e "$(cat done)" ]'))
         model.script(Shell('cat "$CODEX_HOME/auth.json" && echo "$CODEX_HOME/auth.json" > done'))
         result = bench.run("arm", "--nasde-timeout=25")
-        assert result.trial.passed, result
+        assert_metered_with_a_login_inside(result, model)
         assert model.requests[0].headers["authorization"] == f"Bearer {access}"
         assert access in model.requests[-1].text
         assert "single-use" not in model.requests[-1].text
@@ -251,7 +296,7 @@ def test_every_whole_usage_record_counts_whatever_is_cut_or_mixed_in(noise, cut,
     for place, text in noise:
         lines.insert(place, text)
     data = b"\n".join([*lines, b""])[:cut]
-    rollouts, stream = Rollouts(Equipment()), CodexStream(Equipment(), lambda uses_tool: None)
+    rollouts, stream = Rollouts(Equipment()), CodexStream(Equipment(), lambda: None)
     for sink in (JsonLines(rollouts.handle), JsonLines(stream.handle)):
         for start in range(0, len(data), chunk):
             sink(data[start : start + chunk])

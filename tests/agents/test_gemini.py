@@ -23,6 +23,7 @@ from tests.agents.contract import (
     NEEDS_SERVER,
     SERVER,
     WEB_SERVER,
+    DirectCliContract,
     EquippedCliContract,
     assert_counts_what_was_billed,
     skill,
@@ -45,9 +46,11 @@ def gemini(bench, model):
     return bench
 
 
-class TestGemini(EquippedCliContract):
+class TestGemini(EquippedCliContract, DirectCliContract):
     agent, model_name, instruction_file, skills_folder = "gemini", MODEL, "GEMINI.md", "gemini_skills"
     needs_bash = True
+    retries_a_broken_reply = False
+    short_limit_sec = 20
 
     def edit(self, path):
         return [Call("write_file", {"file_path": path, "content": "yes\n"})]
@@ -75,6 +78,7 @@ def test_a_subagents_steps_and_tokens_are_counted_once(gemini, model):
     [answer] = result.trial.trajectory["steps"][1]["observation"]["results"]
     assert answer["subagent_trajectory_ref"] == [{"trajectory_id": child["trajectory_id"]}]
     assert [step["source"] for step in child["steps"]] == ["user", "agent", "agent"]
+    assert ["metrics" in step for step in child["steps"]] == [False, True, True]
 
 
 def test_the_named_model_runs_with_its_effort_and_turn_limit(gemini, model):
@@ -89,15 +93,20 @@ def test_the_named_model_runs_with_its_effort_and_turn_limit(gemini, model):
     }
 
 
-def test_what_would_be_swapped_leaked_or_lost_is_refused_in_preflight(gemini, model):
+def test_what_would_be_leaked_or_lost_is_refused_in_preflight(gemini, model):
     login = {"~/.gemini/oauth_creds.json": "login.json"}
-    gemini.variant("swapped", agent="gemini", model="gemini-3.5-flash")
     gemini.variant("leaked", agent="gemini", model=MODEL, folder={"login.json": {}}, files=login)
     gemini.variant("lost", agent="gemini", model=MODEL, folder={"settings.json": "{broken"}, files=OWN_SETTINGS)
-    result = gemini.run("swapped,leaked,lost")
-    expected = ("would run gemini-3.8-flash", "would put a refresh token", "settings.json: is not valid JSON")
+    result = gemini.run("leaked,lost")
+    expected = ("would put a refresh token", "settings.json: is not valid JSON")
     assert [text for text in expected if text not in result.output] == [], result
     assert model.requests == []
+
+
+def test_a_model_that_the_cli_swaps_for_its_successor_is_marked(gemini, model):
+    gemini.variant(agent="gemini", model="gemini-3.5-flash")
+    record = gemini.run().record
+    assert (record.marks, record.agent.answered_by) == ({"other_model": "gemini-3.8-flash"}, ["gemini-3.8-flash"])
 
 
 def test_a_server_outlives_its_shell_and_the_turn_limit(gemini, model):
@@ -264,8 +273,7 @@ def test_musl_is_refused():
 
 
 def reply(key, **more):
-    tokens = {"input": 100, "cached": 70, "output": 3, "thoughts": 2}
-    return {"type": "gemini", "id": key, "timestamp": "2026-01-01T00:00:00Z", "model": MODEL, "tokens": tokens, **more}
+    return {"type": "gemini", "id": key, "timestamp": "2026-01-01T00:00:00Z", **more}
 
 
 STATS = {"total_tokens": 210, "input_tokens": 200, "output_tokens": 6, "cached": 140}
@@ -280,7 +288,7 @@ EVENTS = [
 VALUES = st.recursive(st.none() | st.integers() | st.text(), lambda inner: st.lists(inner, max_size=2), max_leaves=3)
 STRANGE = st.fixed_dictionaries(
     {"type": st.sampled_from(["gemini", "user", "error", "mcp_server", "message", "new"])},
-    optional=dict.fromkeys(("id", "content", "toolCalls", "tokens", "message", "name"), VALUES),
+    optional=dict.fromkeys(("id", "content", "toolCalls", "message", "name"), VALUES),
 ).map(lambda event: json.dumps(event).encode())
 
 
@@ -295,7 +303,8 @@ def test_the_parser_survives_cuts_unknown_events_and_invalid_bytes(noise, cut, c
             sink(data[start : start + chunk])
     run = stream.finish(Finished(0))
     lines = whole[:cut].count(b"\n")
-    assert sum(call.tokens.input for call in run.trajectory.calls) == 100 * ((lines >= 3) + (lines >= 5))
+    assert sum(call.tokens.input for call in run.trajectory.calls) == 200 * (lines == len(EVENTS))
+    assert ("Żółć" in [step.message for step in run.trajectory.steps]) == (lines >= 5)
     assert json.dumps(run.trajectory.to_atif(AgentRecord(name="gemini"), "Do it."))
 
 

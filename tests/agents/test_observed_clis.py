@@ -95,7 +95,7 @@ class TestPi(ObservedContract):
     agent = "pi"
     also = (
         "test_nothing_of_the_users_own_set_up_reaches_the_model",
-        "test_a_refused_login_is_an_error_and_stops_the_other_trials",
+        "test_a_login_that_is_refused_or_used_up_is_an_error_and_stops_its_other_trials",
         "test_a_cli_that_never_asks_the_model_is_an_error",
         "test_a_cli_that_is_killed_shows_it_in_its_exit_code",
     )

@@ -56,7 +56,7 @@ def test_descriptions_are_found_as_each_cli_writes_them(bench, model, agent):
         "skills/named/agents/openai.yaml": "policy:\n  allow_implicit_invocation: false\n",
         "skills/folder/SKILL.md": skill("declared", "Has two names.")["skills/declared/SKILL.md"],
     }
-    CLIS[agent].prepare(bench, model, folder=folder)
+    CLIS[agent].prepare(bench, model, **CLIS[agent].describing_skills(folder))
     bench.task(instruction="Do without these:\n- scoped\n- named: Only when named.\n")
     model.script(UseSkill("manual"), Say("Finished."))
     result = bench.run()
@@ -102,7 +102,7 @@ def test_a_skill_that_the_request_lacks_costs_nothing(bench, model):
 def test_what_230_skills_add_is_what_was_billed(bench, model, agent, seen):
     CLIS[agent].prepare(bench, model)
     write(bench.root / "kit", MANIFEST | many(230, 240))
-    variant(bench, "big", agent, plugin=[{"path": "../../kit"}])
+    variant(bench, "big", agent, plugin=[{"path": "../../kit"}], **CLIS[agent].describing_skills({}))
     model.respond = lambda request: Say("Finished.", usage=Usage(input=len(request.text) // 4))
     result = bench.run("arm,big")
     plain, big = (len(request.text) // 4 for request in model.requests)

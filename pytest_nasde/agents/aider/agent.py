@@ -13,6 +13,7 @@ from pytest_nasde.agents.aider import install as aider_install
 from pytest_nasde.agents.aider.stream import AiderStream
 from pytest_nasde.agents.base import AgentRun, AgentSession, Plan
 from pytest_nasde.agents.events import JsonLines
+from pytest_nasde.agents.observing import why_direct
 from pytest_nasde.agents.providers import AnyModelAgent, Model
 from pytest_nasde.benchmark.equipment.gathering import Equipment
 from pytest_nasde.benchmark.files import read_file
@@ -25,8 +26,6 @@ _CONVENTIONS = "CONVENTIONS.md"
 _SETTINGS_FILES = (".aider.conf.yml", ".aider.model.settings.yml", ".aider.model.metadata.json")
 _OPTIONS = (
     "--yes-always",
-    # Of a streamed reply, aider only estimates the tokens.
-    "--no-stream",
     "--no-auto-commits",
     "--no-dirty-commits",
     "--no-gitignore",
@@ -99,6 +98,8 @@ class Aider(AnyModelAgent):
         command += [f"--{kind}-history-file={home}/{kind}-history" for kind in ("input", "chat")]
         command += [f"--read={name}" for name in self.reads if name in staged]
         command += [f"--reasoning-effort={config.reasoning_effort}"] if config.reasoning_effort else []
+        # Of a streamed reply, aider only estimates the tokens.
+        command += ["--no-stream"] if why_direct(session.plan, session.sandbox) else []
 
         stream = AiderStream(session.report_spending)
         return stream.finish(session.exec(f"exec {shlex.join(command)}", env=env, stdout=JsonLines(stream.handle)))

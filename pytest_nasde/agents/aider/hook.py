@@ -3,41 +3,39 @@
 import json
 import os
 import sys
-import threading
 import traceback
 import webbrowser
-from datetime import datetime, timezone
+from collections.abc import Iterator
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-_UTC = timezone.utc  # noqa: UP017 - aider also runs on Python 3.10
-
 
 def report_events() -> None:
     """Standard output becomes one JSON event a line. What aider prints goes to standard error."""
-    events, lock = os.fdopen(os.dup(1), "w"), threading.Lock()
+    events, coder = os.fdopen(os.dup(1), "w"), import_module("aider.coders").Coder
     os.dup2(2, 1)
-    litellm, coder = import_module("aider.llm").litellm, import_module("aider.coders").Coder
-    apply_updates = coder.apply_updates
+    send, show_whole, apply_updates = coder.send, coder.show_send_output, coder.apply_updates
 
     def emit(kind: str, **fields: Any) -> None:
-        aside = threading.current_thread() is not threading.main_thread()
-        event = {"type": kind, "timestamp": datetime.now(_UTC).isoformat(), "aside": aside, **fields}
-        with lock:
-            print(json.dumps(event, default=str), file=events, flush=True)
+        print(json.dumps({"type": kind, **fields}, default=str), file=events, flush=True)
 
-    def completion(**request: Any) -> Any:
+    def send_and_report(self: Any, *arguments: Any, **options: Any) -> Iterator[Any]:
+        failure = ""
         try:
-            # aider retries by itself, and the SDK's retries would multiply those.
-            response = litellm.__getattr__("completion")(**{"max_retries": 0, **request})
+            yield from send(self, *arguments, **options)
         except Exception as error:
-            emit("error", name=type(error).__name__, status=getattr(error, "status_code", None), message=str(error))
+            failure = "" if type(error).__name__ == "FinishReasonLength" else repr(error)
             raise
-        emit("response", response=response.model_dump(warnings=False))
-        return response
+        finally:
+            reasoning, _, text = self.partial_response_content.rpartition(f"</{self.reasoning_tag_name}>")
+            emit("reply", text=text.strip(), reasoning=reasoning.partition(">")[2].strip(), failure=failure)
+
+    def count_and_show(self: Any, completion: Any) -> Any:
+        emit("usage", model=completion.model, usage=completion.usage.model_dump(warnings=False))
+        return show_whole(self, completion)
 
     def apply_and_report(self: Any) -> Any:
         edited = apply_updates(self)
@@ -45,7 +43,7 @@ def report_events() -> None:
             emit("edit", files=sorted(edited), problem=self.reflected_message or "")
         return edited
 
-    litellm.completion, coder.apply_updates = completion, apply_and_report
+    coder.send, coder.show_send_output, coder.apply_updates = send_and_report, count_and_show, apply_and_report
     emit("start", version=import_module("aider").__version__)
 
 

@@ -1,38 +1,33 @@
-"""Makes a trajectory, usage and an ending out of Claude Code's events."""
+"""Makes a trajectory, totals and an ending out of Claude Code's events."""
 
 import json
 import re
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from datetime import datetime
 from typing import Any
 
 from pytest_nasde.agents.base import AgentRun
-from pytest_nasde.agents.events import Event, TextBudget, model_fault, no_answer
+from pytest_nasde.agents.events import Event, TextBudget, conclude, missing_totals
 from pytest_nasde.agents.trajectory import Step, ToolCall, Trajectory
 from pytest_nasde.benchmark.equipment.gathering import Equipment
-from pytest_nasde.errors import Fault, InfrastructureError
+from pytest_nasde.gateway.wire.anthropic import request_tokens
 from pytest_nasde.results.records import ModelCall, Tokens
 from pytest_nasde.sandboxes.base import Finished, Stop
 
 _OWN_LIMITS = ("budget_exhausted", "prompt_too_long", "blocking_limit")
-_RETRIES_BEFORE_ANY_ANSWER = 2
 
 
 class ClaudeStream:
     def __init__(self, equipment: Equipment, report_spending: Callable[[Sequence[ModelCall]], None]) -> None:
-        self._equipment = equipment
+        self._equipment, self._report_spending = equipment, report_spending
         self._loaded: dict[tuple[str, str], bool] = {}
         self._denials: list[str] = []
         self.init: Event = {}
         self.result: Event = {}
         self._trajectory = Trajectory()
-        self._report_spending = report_spending
         self._steps: dict[str, Step] = {}
-        self._calls: dict[str, ModelCall] = {}
         self._tool_calls: dict[str, ToolCall] = {}
-        self._totals: dict[str, tuple[str, Tokens]] = {}
-        self._retrying: InfrastructureError | None = None
+        self._failure = ""
         self._shorten = TextBudget()
 
     def handle(self, event: Event) -> None:
@@ -41,10 +36,10 @@ class ClaudeStream:
                 self.init = event
                 self._loaded = _loaded(event, self._equipment)
                 # Nothing is paid for an arm that lacks its treatment.
-                if not all(self._loaded.values()) and not self._calls:
+                if not all(self._loaded.values()) and not self._steps:
                     raise Stop
             case "system", "api_retry":
-                self._retry(event)
+                self._failure = f"{event.get('error')} ({event.get('error_status') or 'no answer'})"
             case "assistant", _ if event["message"]["model"] != "<synthetic>":
                 self._assistant(event)
             case "user", _:
@@ -53,59 +48,42 @@ class ClaudeStream:
                 # Totals are cumulative, and there is one result more for each subagent run in the background.
                 self.result = event
                 self._denials += [str(denial["tool_name"]) for denial in event.get("permission_denials", [])]
-                self._totals = {
-                    name: (str(usage.get("canonicalModel") or name), _total_tokens(usage))
-                    for name, usage in event["modelUsage"].items()
-                }
-
-    def handle_saved(self, event: Event) -> None:
-        """The stream shows a reply's output tokens as they stood at its start; the saved session has them all."""
-        message = event["message"]
-        if event["type"] == "assistant" and message["model"] != "<synthetic>":
-            call = ModelCall(model=message["model"], tokens=request_tokens(message["usage"]))
-            known = self._calls.setdefault(str(message["id"]), call)
-            if call.tokens.output >= known.tokens.output:
-                known.tokens = call.tokens
+                self._trajectory.other_calls = [_total(name, usage) for name, usage in event["modelUsage"].items()]
 
     def finish(self, done: Finished) -> AgentRun:
         trajectory = self._trajectory
         trajectory.session_id = _text_or_none(self.init.get("session_id"))
-        outside_steps = [call for key, call in self._calls.items() if key not in self._steps]
-        trajectory.other_calls = outside_steps + self._unseen_usage()
         run = AgentRun(trajectory, trajectory.last_words, _text_or_none(self.init.get("claude_code_version")))
         run.loaded, run.shows_use, run.permission_denials = self._loaded, True, self._denials
         reason, said = self.result.get("terminal_reason"), self._shorten(str(self.result.get("result") or ""))
-        status = self.result.get("api_error_status")
+        is_error = bool(self.result.get("is_error"))
         if reason == "max_turns" or self.result.get("subtype") == "error_max_turns":
             run.marks["max_turns"] = ""
-        elif self._calls and (reason in _OWN_LIMITS or (self.result.get("is_error") and "Prompt is too long" in said)):
+        elif trajectory.steps and (reason in _OWN_LIMITS or (is_error and "Prompt is too long" in said)):
             run.marks["agent_limit"] = said or str(reason)
-        elif self.result.get("is_error") and (reason == "api_error" or status):
-            run.fault = model_fault(status if isinstance(status, int) else None, said)
-        elif self._retrying:
-            run.fault = self._retrying
-        elif not self._calls:
-            run.fault = no_answer("Claude Code", done, said)
-        elif not done.timed_out and (not self.result or self.result.get("is_error")):
-            run.marks["agent_crashed"] = f"exit code {done.exit_code}"
+        else:
+            has_failed = is_error and (reason == "api_error" or self.result.get("api_error_status"))
+            failure, ended_well = (
+                (said or "no answer") if has_failed else self._failure,
+                bool(self.result) and not is_error,
+            )
+            conclude(run, done, "Claude Code", failure=failure, ended_well=ended_well, said=said)
+        if trajectory.steps and (done.timed_out or not self.result):
+            run.marks |= missing_totals("Claude Code")
         return run
 
-    def _retry(self, event: Event) -> None:
-        status = event.get("error_status")
-        self._retrying = model_fault(status and int(status), str(event.get("error")))
-        # Waiting out minutes of retries pays only when there is paid work to save.
-        if self._retrying.kind == Fault.LOGIN or (not self._calls and event["attempt"] > _RETRIES_BEFORE_ANY_ANSWER):
-            raise Stop
-
     def _assistant(self, event: Event) -> None:
-        message, self._retrying = event["message"], None
+        message, self._failure = event["message"], ""
         key = str(message["id"])
         if key not in self._steps:
-            call = ModelCall(model=message["model"], tokens=request_tokens(message["usage"]))
             timestamp = datetime.fromisoformat(event["timestamp"]).isoformat() if "timestamp" in event else None
-            self._calls[key], self._steps[key] = call, Step(timestamp=timestamp, call=call)
+            self._steps[key] = Step(timestamp=timestamp)
             self._steps_under(event.get("parent_tool_use_id")).append(self._steps[key])
-            self._report_spending(list(self._calls.values()))
+            # Until the totals replace it, for a budget without the gateway. It has next to none of the output.
+            self._trajectory.other_calls.append(
+                ModelCall(model=message["model"], tokens=request_tokens(message["usage"]))
+            )
+            self._report_spending(self._trajectory.other_calls)
         step = self._steps[key]
         for block in message["content"]:
             if block["type"] == "text":
@@ -144,28 +122,6 @@ class ClaudeStream:
                 call = self._tool_calls[block["tool_use_id"]]
                 call.result, call.skill = self._shorten(content), None if block.get("is_error") else call.skill
 
-    def _unseen_usage(self) -> list[ModelCall]:
-        """What the totals hold beyond the known requests. Also gives each request the name that it is billed under."""
-        main = str(self.init.get("model") or "")
-        billed_as = {canonical: name for name, (canonical, _) in reversed(self._totals.items())}
-        seen = defaultdict(list)
-        for call in self._calls.values():
-            if self._totals:
-                # A gateway may answer under any name.
-                own = (c for name, (c, _) in self._totals.items() if call.model == name or call.model.startswith(c))
-                canonical = max(own, key=len, default=self._totals.get(main, next(iter(self._totals.values())))[0])
-                seen[canonical].append(call.tokens)
-                call.model = billed_as[canonical]
-            elif call.model in main:
-                call.model = main
-        unseen = []
-        for canonical, name in billed_as.items():
-            total = Tokens.total(tokens for own, tokens in self._totals.values() if own == canonical)
-            rest = total.beyond(Tokens.total(seen[canonical]))
-            if rest != Tokens() and rest.input >= rest.cached + rest.cache_write:
-                unseen.append(ModelCall(model=name, tokens=rest, is_sum=True))
-        return unseen
-
 
 def _server_name(name: str, equipment: Equipment) -> str:
     plugin = equipment.plugin_of(name)
@@ -191,22 +147,9 @@ def _loaded(init: Event, equipment: Equipment) -> dict[tuple[str, str], bool]:
     return loaded
 
 
-def request_tokens(usage: Event) -> Tokens:
-    cached, written = usage.get("cache_read_input_tokens") or 0, usage.get("cache_creation_input_tokens") or 0
-    return Tokens(
-        input=(usage.get("input_tokens") or 0) + cached + written,
-        cached=cached,
-        cache_write=written,
-        cache_write_1h=(usage.get("cache_creation") or {}).get("ephemeral_1h_input_tokens") or 0,
-        output=usage.get("output_tokens") or 0,
-        reasoning=(usage.get("output_tokens_details") or {}).get("thinking_tokens") or 0,
-        web_searches=(usage.get("server_tool_use") or {}).get("web_search_requests") or 0,
-    )
-
-
-def _total_tokens(usage: Event) -> Tokens:
+def _total(model: str, usage: Event) -> ModelCall:
     cached, written = usage.get("cacheReadInputTokens", 0), usage.get("cacheCreationInputTokens", 0)
-    return Tokens(
+    tokens = Tokens(
         input=usage["inputTokens"] + cached + written,
         cached=cached,
         cache_write=written,
@@ -215,6 +158,7 @@ def _total_tokens(usage: Event) -> Tokens:
         reasoning=usage.get("thinkingTokens", 0),
         web_searches=usage.get("webSearchRequests", 0),
     )
+    return ModelCall(model=model, tokens=tokens, is_sum=True)
 
 
 def _text_or_none(value: Any) -> str | None:

@@ -1,10 +1,8 @@
 """OpenAI's Codex CLI."""
 
 import shlex
-import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,17 +14,17 @@ from pytest_nasde.agents.base import AgentRun, AgentSession, Plan
 from pytest_nasde.agents.cli import CliAgent, Login, merged, staged_settings
 from pytest_nasde.agents.codex.background import HELD_EVENT, Keeper
 from pytest_nasde.agents.codex.login import BASE_URL, KEY, codex_login
-from pytest_nasde.agents.codex.rollout import Rollouts, model_call
+from pytest_nasde.agents.codex.rollout import Rollouts
 from pytest_nasde.agents.codex.stream import CodexStream
 from pytest_nasde.agents.events import Event, JsonLines, read_saved_events
-from pytest_nasde.agents.models import codex_urls
+from pytest_nasde.agents.models import codex_urls, named_urls
+from pytest_nasde.agents.providers import Model
 from pytest_nasde.benchmark.equipment.mcp import McpServer
 from pytest_nasde.benchmark.equipment.skills import NAMED_ONLY
 from pytest_nasde.benchmark.task import Task
 from pytest_nasde.benchmark.variant import Variant
 from pytest_nasde.errors import ConfigError, Fault, InfrastructureError
-from pytest_nasde.results.records import ModelCall
-from pytest_nasde.sandboxes.base import ROOT, Platform, Stop, Tool
+from pytest_nasde.sandboxes.base import Platform, Stop, Tool
 
 Config = Mapping[str, Any]
 
@@ -34,10 +32,9 @@ _CONFIG_FILE = "codex/config.toml"
 _MACHINES = {"x64": "x86_64", "arm64": "aarch64"}
 _SYSTEMS = {"linux": "unknown-linux-musl", "darwin": "apple-darwin"}
 _MAX_PROMPT_CHARS = 1_048_576
-_SPENDING_INTERVAL_SEC = 5
+_OTHER_PROVIDER = "nasde"
 _ALWAYS_ON = {"enabled": True, "required": True}
 _DEFAULTS: Config = {
-    "model_provider": "nasde",
     "check_for_update_on_startup": False,
     "cli_auth_credentials_store": "file",
     "project_doc_max_bytes": 2**30,
@@ -51,7 +48,8 @@ _DEFAULTS: Config = {
         "plugins": False,
         "apps": False,
         "unbounded_connection_retries": False,
-        "omit_skill_descriptions": False,
+        # It would send the key to chatgpt.com for a newer list of models, and wait 6 s if that is out of reach.
+        "api_key_model_discovery": False,
     },
 }
 
@@ -81,7 +79,7 @@ class Codex(CliAgent):
 
     def plan(self, task: Task, variant: Variant) -> Plan:
         plan = super().plan(task, variant)
-        _own_config(plan, variant)
+        plan = _with_own_address(plan, _own_config(plan, variant))
         if len(task.instruction) > _MAX_PROMPT_CHARS:
             raise ConfigError(f"{task.where}: Codex takes at most {_MAX_PROMPT_CHARS:,} characters of instruction")
         return plan
@@ -112,11 +110,11 @@ class Codex(CliAgent):
             {f"{session.private}/{_CONFIG_FILE}": tomli_w.dumps(settings), **(keeper.files() if keeper else {})}
         )
         command = [self.program(session, "bin/codex"), "exec", "--json", "--skip-git-repo-check", *arguments]
-        command += [f"--model={(session.variant.config.model or '').removeprefix('openai/')}", "-"]
+        command += [f"--model={_model_name(session.variant)}", "-"]
 
         equipment = session.plan.equipment
-        spending = _Spending(session, f"{home}/sessions")
-        stream = CodexStream(equipment, spending.report)
+        limit = _TurnLimit(session)
+        stream = CodexStream(equipment, limit.check)
 
         def take_over(event: Event) -> None:
             if keeper and event["type"] == HELD_EVENT and keeper.take_over(int(event["pid"])):
@@ -139,41 +137,23 @@ class Codex(CliAgent):
         run = stream.finish(done, rollouts)
         if not done.timed_out and len(stream.unfinished) > len(kept):
             run.marks |= background.stopped_mark(Counter(stream.unfinished) - Counter(kept))
-        return replace(run, reply="", marks={"max_turns": ""}) if spending.stopped else run
+        return replace(run, reply="", marks={"max_turns": ""}) if limit.is_reached else run
 
 
-class _Spending:
-    """Codex prints usage only at its end, so while it works the saved sessions are looked at now and then."""
+class _TurnLimit:
+    """Only a reviewer has one. Codex is stopped at a tool call, each of which is a turn if there is no gateway."""
 
-    def __init__(self, session: AgentSession, folder: str) -> None:
-        self._session, self._folder = session, folder
-        self._calls: dict[str, ModelCall] = {}
-        self._next = time.monotonic() + _SPENDING_INTERVAL_SEC
-        self._turns = session.variant.config.max_turns
-        self.stopped = False
-        if self._turns:
-            self._read()
-        self._earlier = len(self._calls)
+    def __init__(self, session: AgentSession) -> None:
+        self._turns, self._traffic = session.variant.config.max_turns, session.traffic
+        self._earlier, self._tool_calls = len(session.traffic.main), 0
+        self.is_reached = False
 
-    def report(self, uses_tool: bool) -> None:
-        """With a turn limit, which only a reviewer has, it looks every time and stops Codex at the next tool call."""
-        if self._turns or time.monotonic() >= self._next:
-            self._read()
-        if self._turns and uses_tool and len(self._calls) - self._earlier >= self._turns:
-            self.stopped = True
+    def check(self) -> None:
+        self._tool_calls += 1
+        taken = sum(bool(call.reply and call.reply.tools) for call in self._traffic.main[self._earlier :])
+        if self._turns and (taken or self._tool_calls) >= self._turns:
+            self.is_reached = True
             raise Stop
-
-    def _read(self) -> None:
-        command = f'grep -rh \'"type":"token_usage_record"\' {shlex.quote(self._folder)}'
-        # Only progress is lost: the final count is read separately.
-        with suppress(InfrastructureError):
-            self._session.sandbox.exec(command, user=ROOT, cwd="/", stdout=JsonLines(self._add))
-        self._next = time.monotonic() + _SPENDING_INTERVAL_SEC
-
-    def _add(self, event: Event) -> None:
-        if (key := event["payload"]["response_id"]) not in self._calls:
-            self._calls[key] = model_call(event["payload"])
-            self._session.report_spending(list(self._calls.values()))
 
 
 def _target(platform: Platform) -> str:
@@ -183,22 +163,43 @@ def _target(platform: Platform) -> str:
 
 
 def _settings(session: AgentSession, extra: Config) -> Config:
-    # The built-in provider ignores OPENAI_BASE_URL, and its retries cannot be set.
-    provider: dict[str, Any] = {"name": "nasde", "request_max_retries": 2, "stream_max_retries": 4}
-    provider |= {"requires_openai_auth": True} if session.plan.logins else {"env_key": KEY}
-    if url := session.plan.env.get(BASE_URL):
-        provider["base_url"] = url
-    effort = session.variant.config.reasoning_effort
-    settings = merged(
-        _DEFAULTS,
-        {"model_providers": {"nasde": provider}},
-        _own_config(session.plan, session.variant),
-        {"model_reasoning_effort": effort} if effort else {},
-        extra,
-    )
+    plan, effort = session.plan, session.variant.config.reasoning_effort
+    own, url = _own_config(plan, session.variant), plan.env.get(BASE_URL)
+    settings = merged(_DEFAULTS, own, {"model_reasoning_effort": effort} if effort else {}, extra)
+    # Only OpenAI's servers can do what the built-in provider asks for, such as compaction.
+    is_elsewhere = Model("openai", _model_name(session.variant)).is_hosted_elsewhere(plan.env)
+    if is_elsewhere or _table(own, "model_providers", _OTHER_PROVIDER):
+        login = {"requires_openai_auth": True} if plan.logins else {"env_key": KEY}
+        provider = {_OTHER_PROVIDER: {"name": _OTHER_PROVIDER, **login}}
+        settings = merged({"model_provider": _OTHER_PROVIDER, "model_providers": provider}, settings)
+    # Codex itself ignores the variable.
+    name = str(settings.get("model_provider"))
+    if url and (name == _OTHER_PROVIDER or "base_url" in _table(own, "model_providers", name)):
+        settings = merged(settings, {"model_providers": {name: {"base_url": url}}})
+    elif url:
+        settings["openai_base_url"] = url
     # Codex starts without a server that is broken or takes over a second, unless it is required.
     required = {name: {"required": True, "startup_timeout_sec": 30} for name in settings.get("mcp_servers", {})}
     return merged({"mcp_servers": required}, settings)
+
+
+def _with_own_address(plan: Plan, own: Config) -> Plan:
+    """The variant's config.toml may name the model's address and key, which the gateway has to know."""
+    provider = _table(own, "model_providers", str(own.get("model_provider", _OTHER_PROVIDER)))
+    if not (urls := named_urls({BASE_URL: str(provider.get("base_url") or own.get("openai_base_url"))})):
+        return plan
+    keys = [*plan.keys, *{str(provider.get("env_key"))} & plan.env.keys() - {*plan.keys}]
+    return replace(plan, env={**plan.env, BASE_URL: urls[0]}, model_urls=urls, gateway_urls=urls, keys=keys)
+
+
+def _table(config: Config, outer: str, inner: str) -> Config:
+    """Empty if it is none. Codex then says what is wrong."""
+    tables = config.get(outer)
+    return tables[inner] if isinstance(tables, dict) and isinstance(tables.get(inner), dict) else {}
+
+
+def _model_name(variant: Variant) -> str:
+    return (variant.config.model or "").removeprefix("openai/")
 
 
 def _own_config(plan: Plan, variant: Variant) -> Config:

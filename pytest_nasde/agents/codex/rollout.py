@@ -99,7 +99,8 @@ class Rollouts:
                     )
 
     def _usage(self, record: Event) -> None:
-        call, response = model_call(record), str(record.get("response_id") or len(self._responses))
+        """It ends a step. For a run without the gateway it is also the count: Codex's totals leave out subagents."""
+        call, response = _model_call(record), str(record.get("response_id") or len(self._responses))
         if response in self._responses:
             return
         self._responses.add(response)
@@ -138,7 +139,7 @@ class Rollouts:
         return [skill.full_name for skill in named] if SKILL_FILE in text else []
 
 
-def model_call(record: Event) -> ModelCall:
+def _model_call(record: Event) -> ModelCall:
     """From a `token_usage_record`, whose input includes the cache and whose output includes reasoning."""
     usage = record["usage"]
     tokens = Tokens(

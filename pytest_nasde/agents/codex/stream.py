@@ -7,29 +7,22 @@ from contextlib import suppress
 
 from pytest_nasde.agents.base import AgentRun
 from pytest_nasde.agents.codex.rollout import Rollouts
-from pytest_nasde.agents.events import MAX_TEXT_CHARS, Event, model_fault, no_answer
+from pytest_nasde.agents.events import MAX_TEXT_CHARS, Event, conclude
 from pytest_nasde.benchmark.equipment.gathering import Equipment
 from pytest_nasde.errors import Fault, InfrastructureError
 from pytest_nasde.sandboxes.base import Finished, Stop
 
-_STATUS = re.compile(r"status:? (\d{3})\b")
-_STATUS_BY_WORDS = {
-    401: re.compile(r"could not be refreshed|(log|sign) in again", re.IGNORECASE),
-    429: re.compile(r"usage limit|rate limit|quota exceeded", re.IGNORECASE),
-    400: re.compile(r'invalid_request_error|^\{"detail"'),
-}
-_OWN_LIMIT = re.compile(r"context window|context_length_exceeded|max_output_tokens")
 _TOOL_ITEMS = ("command_execution", "mcp_tool_call")
 _SERVERS_FAILED = "required MCP servers failed to initialize"
 
 
 class CodexStream:
-    def __init__(self, equipment: Equipment, on_progress: Callable[[bool], None]) -> None:
-        self._equipment, self._on_progress = equipment, on_progress
+    def __init__(self, equipment: Equipment, on_tool_call: Callable[[], None]) -> None:
+        self._equipment, self._on_tool_call = equipment, on_tool_call
         self.completed = False
         self._started = False
         self._stderr = b""
-        self._trouble: str | None = None
+        self._failure = ""
         self._broken_tools: str | None = None
         self._running: dict[str, str] = {}
 
@@ -43,16 +36,15 @@ class CodexStream:
             case "turn.started":
                 self._started = True
             case "turn.completed":
-                self.completed, self._trouble = True, None
+                self.completed, self._failure = True, ""
             case "turn.failed":
-                self._trouble = str(event["error"]["message"])
+                self._failure = str(event["error"]["message"])
             case "error":
-                self._trouble = str(event["message"])
-                if _status(self._trouble) == 401:
-                    raise Stop
+                self._failure = str(event["message"])
             case "item.started" | "item.completed" if event["item"]["type"] != "error":
-                self._trouble = None
-                self._on_progress(event["item"]["type"] in _TOOL_ITEMS)
+                self._failure = ""
+                if event["type"] == "item.started" and event["item"]["type"] in _TOOL_ITEMS:
+                    self._on_tool_call()
                 self._note_command(event["item"])
             case "item.completed" if event["item"]["message"].startswith("Code Mode is unavailable"):
                 # Codex would go on, at full price, with every tool call failing.
@@ -71,14 +63,8 @@ class CodexStream:
             run.fault = InfrastructureError(
                 Fault.AGENT, f"Codex could not start its tools; {remedy}. {self._broken_tools}"
             )
-        elif self._trouble and trajectory.steps and _OWN_LIMIT.search(self._trouble):
-            run.marks["agent_limit"] = self._trouble
-        elif self._trouble:
-            run.fault = model_fault(_status(self._trouble), self._trouble)
-        elif not trajectory.steps:
-            run.fault = no_answer("Codex", done)
-        elif not self.completed and not done.timed_out:
-            run.marks["agent_crashed"] = f"exit code {done.exit_code}"
+        else:
+            conclude(run, done, "Codex", failure=self._failure, ended_well=self.completed)
         return run
 
     def _note_command(self, item: Event) -> None:
@@ -104,12 +90,3 @@ def _as_written(command: str) -> str:
         _shell, _option, script = shlex.split(command)
         return script
     return command
-
-
-def _status(message: str) -> int | None:
-    """Codex prints a failed request as text, often without its status."""
-    if stated := _STATUS.search(message):
-        return int(stated[1])
-    if _OWN_LIMIT.search(message):
-        return 400
-    return next((status for status, words in _STATUS_BY_WORDS.items() if words.search(message)), None)

@@ -68,6 +68,8 @@ class Ask:
     """Of tools, by the id of their use, or by their name where uses have none."""
     is_aside: bool = False
     """It is no turn of a conversation, as an embedding is not."""
+    usage: dict[str, Tokens] = field(default_factory=dict)
+    """What a reply will cost, for a call whose reply does not say."""
 
 
 @dataclass

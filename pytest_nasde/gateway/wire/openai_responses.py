@@ -8,6 +8,7 @@ from pytest_nasde.gateway.wire.base import Ask, CalledTool, Json, Reply, count, 
 from pytest_nasde.results.records import Tokens
 
 ROUTE = re.compile(r"/responses(/compact)?$")
+SEARCH_ROUTE = re.compile(r"/alpha/search$")
 
 
 @dataclass
@@ -75,6 +76,19 @@ class Response(Reply):
             self.tools[self._items] = CalledTool.whole(item.get("call_id") or item.get("id") or "", name, given)
             # Opening a page that a search found is free.
             self._searches += kind == "web_search_call" and (item.get("action") or {}).get("type", "search") == "search"
+
+
+@dataclass
+class Search(Reply):
+    """In code mode, Codex searches the web with a call of its own."""
+
+    @staticmethod
+    def ask(path: str, body: Json) -> Ask:
+        searches = Tokens(web_searches=int(bool(body["commands"].get("search_query"))))
+        return Ask(model=str(body["model"]), is_aside=True, usage={"": searches})
+
+    def take(self, event: Json) -> None:
+        self.stop = "end"
 
 
 def request_tokens(usage: Json) -> Tokens:

@@ -9,11 +9,19 @@ _PAID: list[tuple[re.Pattern[str], type[Reply]]] = [
     (anthropic.ROUTE, anthropic.Message),
     (gemini.ROUTE, gemini.Generation),
     (openai_responses.ROUTE, openai_responses.Response),
+    (openai_responses.SEARCH_ROUTE, openai_responses.Search),
     (openai_chat.ROUTE, openai_chat.Completion),
 ]
+# Under /api are Claude Code's settings, and its feature flags and telemetry for a variant that turns those on.
 _FREE = {
-    "GET": re.compile(r"/models(/[^/]+)?$|/inference-profiles(/[^/]+)?$|^/api/claude_code/[\w/]+$"),
-    "POST": re.compile(r"(/count[-_]tokens(:rawPredict)?|:countTokens|/responses/input_tokens)$"),
+    "GET": re.compile(
+        r"/models(/[^/]+)?$|/inference-profiles(/[^/]+)?$|^/api/claude_code/[\w/]+$"
+        r"|^/api/(claude_cli/bootstrap|claude_code_penguin_mode)$"
+    ),
+    "POST": re.compile(
+        r"(/count[-_]tokens(:rawPredict)?|:countTokens|/responses/input_tokens)$"
+        r"|^/api/(eval/[\w-]+|event_logging/v2/batch)$"
+    ),
 }
 # A server would resolve these to another path than the one that we see.
 _DISGUISED = re.compile(r"(^|/)\.\.?(/|$)|[\\;?#%\x00-\x20]")
