@@ -6,6 +6,9 @@ import shutil
 from fnmatch import fnmatch
 from pathlib import Path
 
+from cryptography.hazmat.primitives.asymmetric import rsa
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
+
 from pytest_nasde.agents.registry import traits_named
 from tests.rig import mcp_server
 from tests.rig.bench import KEY, commit, passes_if, write
@@ -25,6 +28,7 @@ from tests.rig.model import (
     UseSkill,
     rate_limit,
 )
+from tests.rig.model.wire import as_json
 from tests.rig.parts import IMAGE, require_agent
 
 SERVER = Path(mcp_server.__file__).read_text()
@@ -123,6 +127,22 @@ def assert_metered_with_a_login_inside(result, model):
     assert (record.gateway.not_used_because, record.gateway.credential_inside) == (None, True)
     assert re.search("credential.* inside.*arm|arm.*credential.* inside", result.output), result
     assert_counts_what_was_billed(record, model)
+
+
+def also_serve(model, path_end, body):
+    """For what a CLI asks beside its calls to the model."""
+    serve = model.serve
+    model.serve = lambda method, path, *rest: as_json(body) if path.endswith(path_end) else serve(method, path, *rest)
+
+
+def at_vertex(bench, model):
+    """The variables of a service account, which the scripted Google gives the token `KEY`."""
+    key = rsa.generate_private_key(65537, 2048).private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+    account = {"type": "service_account", "client_email": "ci@team.example", "private_key": key.decode()}
+    also_serve(model, "/token", {"access_token": KEY, "expires_in": 3600, "token_type": "Bearer"})
+    model.key = KEY
+    hosts = model.as_hosts("us-east5-aiplatform.googleapis.com", "oauth2.googleapis.com", "www.googleapis.com")
+    return {"GOOGLE_APPLICATION_CREDENTIALS": str(bench.write({"account.json": account}) / "account.json"), **hosts}
 
 
 def once_each(**replies):

@@ -23,6 +23,7 @@ from tests.agents.contract import (
     EquippedCliContract,
     assert_counts_what_was_billed,
     assert_metered_with_a_login_inside,
+    at_vertex,
     endings,
     image_where,
     play_at_once,
@@ -221,6 +222,12 @@ def test_vertex(claude, model):
     assert result.trial.passed, result
     assert "/projects/team/locations/us-east5/" in model.requests[0].path
     assert_counts_what_was_billed(result.record, model)
+
+
+def test_a_service_account_gets_its_token_and_is_metered(claude, model):
+    claude.env = {"CLAUDE_CODE_USE_VERTEX": "1", "CLOUD_ML_REGION": "us-east5", "ANTHROPIC_VERTEX_PROJECT_ID": "team"}
+    claude.env |= at_vertex(claude, model)
+    assert_metered_with_a_login_inside(claude.run(), model)
 
 
 def test_each_request_is_priced_at_its_own_rate(claude, model):

@@ -27,6 +27,7 @@ from tests.agents.contract import (
     SERVER_KEPT,
     DirectCliContract,
     EquippedCliContract,
+    also_serve,
     assert_counts_what_was_billed,
     assert_metered_with_a_login_inside,
     endings,
@@ -36,7 +37,6 @@ from tests.agents.contract import (
 )
 from tests.rig.bench import KEY, passes_if, write
 from tests.rig.model import Call, Mcp, Say, Shell, Usage, UseSkill, openai_responses
-from tests.rig.model.wire import as_json
 
 MODEL = "gpt-5.5"
 CODE_MODE_MODEL = "gpt-6.3-astra"
@@ -50,11 +50,6 @@ def token(life_sec):
 def saved_login(folder, access):
     tokens = {"access_token": access, "id_token": token(5), "refresh_token": "single-use", "account_id": "account"}
     return write(folder, {"auth.json": {"tokens": tokens, "last_refresh": "2020-01-01T00:00:00Z"}})
-
-
-def also_serve(model, path_end, body):
-    serve = model.serve
-    model.serve = lambda method, path, *rest: as_json(body) if path.endswith(path_end) else serve(method, path, *rest)
 
 
 class TestCodex(EquippedCliContract, DirectCliContract):

@@ -4,6 +4,7 @@ import json
 import queue
 import re
 import time
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -25,7 +26,10 @@ from tests.agents.contract import (
     WEB_SERVER,
     DirectCliContract,
     EquippedCliContract,
+    also_serve,
     assert_counts_what_was_billed,
+    assert_metered_with_a_login_inside,
+    at_vertex,
     skill,
 )
 from tests.rig import mcp_server
@@ -226,8 +230,36 @@ def subscription(home, seconds_left):
     return write(home, {".gemini/oauth_creds.json": login}) / ".gemini/oauth_creds.json"
 
 
+def test_a_service_account_gets_its_token_and_is_metered(gemini, model):
+    gemini.variant(agent="gemini", model=MODEL)
+    gemini.env = {"GOOGLE_CLOUD_PROJECT": "team", "GOOGLE_CLOUD_LOCATION": "us-east5", **at_vertex(gemini, model)}
+    gemini.env["GOOGLE_GENAI_USE_VERTEXAI"] = "true"
+    assert_metered_with_a_login_inside(gemini.run(), model)
+
+
+def test_code_assist_is_metered(gemini, model, tmp_path):
+    serve = model.serve
+
+    def wrapping(method, path, headers, content):
+        if "GenerateContent" not in path:
+            return serve(method, path, headers, content)
+        body = json.loads(content)
+        path = path.replace("/v1internal", f"/models/{body['model']}")
+        inner = serve(method, path, headers, json.dumps(body["request"]))
+        return replace(inner, content=[b'data: {"response": %s}\n\n' % event[6:].strip() for event in inner.content])
+
+    model.serve, model.key = wrapping, "dummy-access-token-value"
+    also_serve(model, "/tokeninfo", {"expires_in": 3600, "scope": "cloud-platform"})
+    also_serve(model, ":loadCodeAssist", {"currentTier": {"id": "standard-tier"}, "cloudaicompanionProject": "team"})
+    subscription(tmp_path / "home", 3600)
+    hosts = model.as_hosts("cloudcode-pa.googleapis.com", "oauth2.googleapis.com", "www.googleapis.com")
+    gemini.env = {"GEMINI_CLI_HOME": str(tmp_path / "home"), **hosts}
+    gemini.variant(agent="gemini", model=MODEL)
+    assert_metered_with_a_login_inside(gemini.run("arm", "--nasde-timeout=60"), model)
+
+
 def test_a_subscription_enters_without_its_refresh_token_and_is_redacted(bench, tmp_path):
-    """The real CLI would check the token with Google, so a script takes its place."""
+    """A script takes the place of the CLI, to print what it is given."""
     path = subscription(tmp_path / "home", 3600)
     before = path.read_bytes()
     bench.env = {"GEMINI_CLI_HOME": str(tmp_path / "home"), "GEMINI_API_KEY": None, "GOOGLE_API_KEY": None}
