@@ -42,8 +42,8 @@ APIS = {
 class Access:
     env: dict[str, str] = field(default_factory=dict, repr=False)
     urls: list[str] = field(default_factory=list)
-    keys: list[str] = field(default_factory=list)
-    """Names of variables."""
+    keys: dict[str, list[str]] = field(default_factory=dict)
+    """The addresses that each key is for, by its variable."""
     secrets: set[str] = field(default_factory=set, repr=False)
 
 
@@ -59,8 +59,8 @@ def access_of(variant: Variant, own: Mapping[str, str]) -> Access:
         else:
             continue
         access.env |= env
-        access.urls += dict.fromkeys(env[key] for key in api.address_names if key in env)
-        access.keys += [key for key in api.key_names if key in env]
+        access.urls += (urls := list(dict.fromkeys(env[key] for key in api.address_names if key in env)))
+        access.keys |= {key: urls for key in api.key_names if key in env}
         access.secrets |= {env[key] for key in api.key_names if key in env and key not in own}
     return access
 

@@ -71,6 +71,8 @@ class Plan:
     wants_gateway: bool = True
     keys: Sequence[str] = ()
     """The variables of `env` whose values stay on the host while it does."""
+    key_urls: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """For a key that may go to only some of `gateway_urls`."""
     holds_login: bool = False
     """It has a credential that has to be inside even then, such as a subscription's."""
     identity: object = None
@@ -217,7 +219,8 @@ class BaseAgent:
             model_urls=named_urls(variables.values | access.env),
             gateway_urls=access.urls,
             wants_gateway=variant.config.gateway,
-            keys=access.keys,
+            keys=list(access.keys),
+            key_urls=access.keys,
             equipment=equipment,
             context_tokens=equipment.context_tokens(),
             loads_plugins=self.loads_plugins,

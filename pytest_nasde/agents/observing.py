@@ -91,7 +91,7 @@ def observed(
     forwarder = Forwarder(
         traffic,
         Upstream(variant.project.environ, plan.env),
-        Placeholders(plan.env, plan.keys),
+        Placeholders(plan.env, plan.keys, plan.key_urls),
         limits_of(plan, variant, state),
         variant.project.config.defaults.retry_wait_sec,
         objection,

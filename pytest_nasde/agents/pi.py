@@ -87,13 +87,11 @@ def _own_settings(plan: Plan, variant: Variant) -> dict[str, Any]:
 
 
 def _models(session: AgentSession, model: Model) -> dict[str, Any]:
-    # In Anthropic's message threads a request holds only what is new, which the gateway cannot follow.
-    provider: dict[str, Any] = {"compat": {"supportsMessageThreads": False}}
-    provider |= {"baseUrl": url} if (url := model.own_url(session.plan.env)) else {}
+    provider: dict[str, Any] = {"baseUrl": url} if (url := model.own_url(session.plan.env)) else {}
     if model.is_hosted_elsewhere(session.plan.env):
         reasons = bool(session.variant.config.reasoning_effort)
         provider["models"] = [{"id": model.name, "api": "openai-completions", "reasoning": reasons}]
-    return {"providers": {model.catalogue_provider: provider}}
+    return {"providers": {model.catalogue_provider: provider} if provider else {}}
 
 
 def _plain(server: str) -> str:

@@ -12,8 +12,8 @@ from pytest_nasde.errors import ConfigError, Findings
 
 FILE_NAME = "harbor_config.json"
 
-_BY_NAME = {"claude-code": "claude", "gemini-cli": "gemini", "cursor-cli": "cursor"}
-_BY_NAME |= {name: name for name in ("claude", "codex", "gemini", "aider", "cursor", "oracle", "nop")}
+_BY_NAME = {"claude-code": "claude", "gemini-cli": "gemini", "cursor-cli": "cursor", "copilot-cli": "copilot"}
+_BY_NAME |= {name: name for name in ("claude", "codex", "gemini", "aider", "cursor", "opencode", "pi", "oracle", "nop")}
 _OUR_MODULES = re.compile(r"(?:nasde_toolkit\.agents\.configurable_|harbor\.agents\.(?:installed\.)?)(\w+):\w+")
 _GENERATED = re.compile(
     r"([A-Za-z]:)?(/.*)?/variants/(?P<home>[^/]+)/"

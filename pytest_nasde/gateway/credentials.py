@@ -5,6 +5,8 @@ import secrets
 from collections.abc import Mapping, Sequence
 from urllib.parse import quote
 
+from pytest_nasde.sandboxes.proxy.addresses import origin_of
+
 MARK = "nasde-placeholder-"
 
 # Some programs look at how a key starts.
@@ -16,10 +18,16 @@ _SHORTEST_SECRET = 8
 class Placeholders:
     """Made for one run of one agent, and known to its gateway alone."""
 
-    def __init__(self, env: Mapping[str, str], names: Sequence[str]) -> None:
+    def __init__(
+        self, env: Mapping[str, str], names: Sequence[str], only_for: Mapping[str, Sequence[str]] | None = None
+    ) -> None:
+        """`only_for` has addresses by variable, where the agent has several services."""
         self._placeholders: dict[str, str] = {}
         self._own_headers: set[str] = set()
         swapped = {name: self._swapped(name, env[name]) for name in names if env.get(name)}
+        self._origins: dict[str, set[str]] = {}
+        for name, urls in (only_for or {}).items():
+            self._origins.setdefault(swapped.get(name, ""), set()).update(map(origin_of, urls))
         copies = {env[name]: swapped[name] for name in swapped if len(env[name]) >= _SHORTEST_SECRET}
         copies |= {key: own for key, own in self._placeholders.items() if len(key) >= _SHORTEST_SECRET}
         self.env = {name: copies.get(value.strip(), value) for name, value in env.items()} | swapped
@@ -29,6 +37,11 @@ class Placeholders:
 
     def are_in(self, text: str) -> bool:
         return any(placeholder in text for placeholder in self._placeholders.values())
+
+    def may_go(self, text: str, origin: str) -> bool:
+        """Whether every placeholder in the text is ours, and for that service."""
+        fitting = (own for own in self._placeholders.values() if origin in self._origins.get(own, [origin]))
+        return text.count(MARK) == sum(map(text.count, fitting))
 
     def reveal(self, field: str, value: str) -> str:
         """`field` names a header or a query's parameter. In one that is not for credentials, a key might be echoed."""

@@ -14,7 +14,19 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from pytest_nasde.errors import Fault, InfrastructureError
 from pytest_nasde.gateway.wire.base import MISSHAPEN
 
-Cause = Literal["login", "forbidden", "quota", "rate_limit", "outage", "untrusted", "overflow", "refusal", "rejected"]
+Cause = Literal[
+    "login",
+    "forbidden",
+    "quota",
+    "rate_limit",
+    "outage",
+    "untrusted",
+    "overflow",
+    "refusal",
+    "garbled",
+    "invalid",
+    "rejected",
+]
 
 LONGEST_WAIT_SEC = 900
 """A service that asks for more has reached a usage limit."""
@@ -23,11 +35,12 @@ _MAX_MESSAGE_WORDS = 80
 _OVERFLOW = re.compile(
     r"prompt is too long|input is too long|context[_ ]length[_ ]exceeded|maximum context length|exceed_context_size"
     r"|exceeds? the (available )?context|exceed context limit|context size has been exceeded|request_too_large"
-    r"|exceeds the maximum number of tokens|maximum prompt length|model_context_window_exceeded",
+    r"|exceeds the maximum number of tokens|maximum (prompt|model) length|model_context_window_exceeded",
     re.IGNORECASE,
 )
 _REFUSAL = re.compile(
-    r'"(invalid_prompt|content_filter|content_policy_violation|cyber_policy)"|content filtering policy'
+    r'"(invalid_prompt|content_filter|content_policy_violation|cyber_policy)"'
+    r"|content filtering policy|input was flagged"
 )
 _BAD_LOGIN = re.compile(
     r"API_KEY_INVALID|API key not valid|API key expired|invalid_api_key|authentication_error|token has been revoked"
@@ -37,7 +50,11 @@ _BAD_LOGIN = re.compile(
 _NO_CREDIT = re.compile(
     r"insufficient_quota|usage_limit_reached|usage_not_included|billing_error|billing_hard_limit_reached"
     r"|credit balance is too low|reached your specified (workspace )?API usage limits|credits are depleted"
+    r"|budget_exceeded"
 )
+# A local server turns its model's text into tool calls, and fails as if it were down.
+_GARBLED = re.compile(r"Failed to parse tool call|error parsing tool call|tool_use_failed|Failed to parse input at pos")
+_NOT_THIS_MODEL = re.compile(r"model_access_denied|not allowed to access model")
 _MODELS_QUOTA = re.compile(r'"quotaId": ?"[^"]*PerDay|QUOTA_EXHAUSTED|Too many tokens per day')
 _RATE_LIMIT = re.compile(r"rate_limit|RESOURCE_EXHAUSTED|[tT]hrottlingException")
 _BAD_REQUEST = re.compile(r"invalid_request_error|INVALID_ARGUMENT|[vV]alidationException")
@@ -53,6 +70,8 @@ _WORDS: dict[Cause, tuple[Fault, str]] = {
     "untrusted": (Fault.SETUP, "the model's certificate is not trusted; name your authority's file in SSL_CERT_FILE"),
     "overflow": (Fault.SETUP, "the agent's first request does not fit the model's context"),
     "refusal": (Fault.AGENT, "the model refused"),
+    "garbled": (Fault.AGENT, "the service could not read its model's reply"),
+    "invalid": (Fault.AGENT, "the model refused the request"),
     "rejected": (Fault.AGENT, "the model refused the request"),
 }
 
@@ -94,23 +113,30 @@ def trouble_of(status: int, headers: Mapping[str, str], body: str) -> Trouble:
         return because("quota", is_one_models=claim.startswith("seven_day_"))
     if status == 402 or _NO_CREDIT.search(said):
         return because("quota")
+    if status == 429 and "Request too large for" in said:
+        # No wait makes it fit the account's tokens for a minute.
+        return because("rejected")
     if status == 429 or (status < 400 and _RATE_LIMIT.search(said)):
         is_lasting = bool(_MODELS_QUOTA.search(said)) or (wait or 0) > LONGEST_WAIT_SEC
         if is_lasting and (wait or 0) <= LONGEST_WAIT_SEC:
             # Gemini names a delay of seconds even for a quota that lasts the day.
             wait = _until_pacific_midnight() if "PerDay" in said else None
         return because("quota", is_one_models=True) if is_lasting else because("rate_limit")
+    if _NOT_THIS_MODEL.search(said):
+        return because("forbidden", is_one_models=True)
     if status == 401 or _BAD_LOGIN.search(said):
         return because("login")
     if status == 413 or _OVERFLOW.search(said):
         return because("overflow")
     if _REFUSAL.search(said):
         return because("refusal")
+    if _GARBLED.search(said):
+        return because("garbled")
     if status == 403:
         return because("forbidden", is_one_models=True)
     if status >= 500 or status in {408, 409} or (status < 300 and not _BAD_REQUEST.search(said)):
         return because("outage")
-    return because("rejected")
+    return because("invalid" if status in {200, 400, 422} else "rejected")
 
 
 def _wait_sec(headers: Mapping[str, str], body: str) -> float | None:

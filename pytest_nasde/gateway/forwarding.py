@@ -13,7 +13,7 @@ from itertools import islice
 import urllib3
 
 from pytest_nasde.errors import Fault, InfrastructureError
-from pytest_nasde.gateway.credentials import MARK, Placeholders
+from pytest_nasde.gateway.credentials import Placeholders
 from pytest_nasde.gateway.faults import LONGEST_WAIT_SEC, Trouble, trouble_of
 from pytest_nasde.gateway.limits import Limits
 from pytest_nasde.gateway.server import MAX_REQUEST_BYTES, Client, Request
@@ -61,16 +61,18 @@ class Forwarder:
     """Asked before each call. An answer stops the agent."""
     on_spending: Callable[[], None]
     closed: threading.Event = field(default_factory=threading.Event)
+    _has_seen_placeholder: bool = False
 
     def handle(self, request: Request, client: Client) -> None:
         credentials = "\n".join([request.target, *(value for _, value in request.headers)])
         has_placeholder, kind = self.placeholders.are_in(credentials), reply_kind(request.method, request.path)
         try:
-            if MARK in credentials and not has_placeholder:
-                client.refuse(401, "this placeholder belongs to another trial")
+            if not self.placeholders.may_go(credentials, request.origin):
+                client.refuse(401, "this placeholder is for another trial, or for another service")
             elif kind:
                 # The agent may be working on a program that calls the same API with a key of its own.
                 has_other = any(map(request.header, _CREDENTIAL_HEADERS)) or "key=" in request.target
+                self._has_seen_placeholder |= has_placeholder
                 self._call(request, client, kind, is_ours=has_placeholder or not (self.placeholders and has_other))
             elif has_placeholder and not is_free(request.method, request.path):
                 self.traffic.refused_paths.append(f"{request.method} {request.path}"[:200])
@@ -87,7 +89,9 @@ class Forwarder:
     def _call(self, request: Request, client: Client, kind: type[Reply], *, is_ours: bool) -> None:
         body, ask = _read(request, kind)
         self._make_up_for_last_call()
-        exchange = self.traffic.begin(ask, is_ours=is_ours)
+        # An agent that never sends its placeholder has a key of its own written in, as is usual for a local model.
+        is_judged = is_ours or not self._has_seen_placeholder
+        exchange = self.traffic.begin(ask, is_ours=is_judged, named=self.limits.model)
         try:
             if self.traffic.main[:1] == [exchange]:
                 exchange.text = "\n".join(strings_in(body))
@@ -101,12 +105,12 @@ class Forwarder:
             if metered and isinstance(answer, _Failure) and b"stream_options" in answer.body:
                 metered, answer = None, self._persist(request, client, exchange)
             if isinstance(answer, _Failure):
-                self._stop_if_hopeless(exchange, has_retried=not client.is_gone)
+                self._stop_if_hopeless(exchange, is_ours=is_ours, has_retried=not client.is_gone)
                 answer.pass_on(client)
             elif answer:
                 exchange.reply = kind(usage=dict(ask.usage))
                 self._meter(answer, client, exchange, is_stream=ask.is_stream, hides_usage=bool(metered))
-                self._stop_if_hopeless(exchange, has_retried=False)
+                self._stop_if_hopeless(exchange, is_ours=is_ours, has_retried=False)
         finally:
             try:
                 if exchange.reply and exchange.reply.usage:
@@ -121,7 +125,7 @@ class Forwarder:
         """Tries again what passes, with the agent's clock stopped. None if the client left before the first try."""
         failure, wait, retries = None, 0.0, 0
         while self._wait(wait, client, exchange):
-            exchange.sent_at, exchange.trouble = awake_time(), None
+            exchange.sent_at, exchange.trouble, exchange.is_sent = awake_time(), None, True
             if not isinstance(answer := self._send(request), _Failure):
                 return answer
             if self.closed.is_set():
@@ -130,8 +134,7 @@ class Forwarder:
             exchange.trouble = trouble
             if not (trouble.passes and exchange.is_judged):
                 break
-            if exchange in self.traffic.main:
-                self.traffic.give_back(awake_time() - exchange.sent_at)
+            self.traffic.give_back(exchange, exchange.sent_at)
             back_off = min(self.retry_wait_sec * 2**retries, _LONGEST_BACK_OFF_SEC) * random.uniform(0.75, 1.25)
             wait = min(trouble.wait_sec or back_off, LONGEST_WAIT_SEC)
             if trouble.cause == "rate_limit":
@@ -148,13 +151,14 @@ class Forwarder:
             return not self.closed.is_set()
         exchange.trouble = exchange.trouble or Trouble("rate_limit", "another trial was told to wait", 429)
         # Workers that waited together must not all come back at once.
-        until = awake_time() + max(seconds, shared * 1.01 + random.uniform(0, min(shared / 10, 2)))
-        with self.traffic.waiting():
-            while (left := max(until - awake_time(), self.limits.wait_sec(exchange.model))) > 0:
-                if self.traffic.waited_sec > MAX_WAIT_SEC:
-                    self.traffic.stop(exchange.trouble.fault())
-                if self.closed.wait(min(left, 0.2)) or self.traffic.halt or client.is_gone:
-                    return False
+        began = awake_time()
+        until = began + max(seconds, shared * 1.01 + random.uniform(0, min(shared / 10, 2)))
+        while (left := max(until - awake_time(), self.limits.wait_sec(exchange.model))) > 0:
+            if self.traffic.waited_sec > MAX_WAIT_SEC:
+                self.traffic.stop(exchange.trouble.fault())
+            if self.closed.wait(min(left, 0.1)) or self.traffic.halt or client.is_gone:
+                return False
+            self.traffic.give_back(exchange, began)
         return True
 
     def _make_up_for_last_call(self) -> None:
@@ -162,17 +166,17 @@ class Forwarder:
         for last in self.traffic.main[-1:]:
             if last.reply and last.trouble and last.trouble.passes and last is self.traffic.exchanges[-1]:
                 lost = last.silent_since - last.sent_at + min(awake_time() - last.silent_since, _LONGEST_BACK_OFF_SEC)
-                self.traffic.give_back(lost)
+                self.traffic.give_back(last, awake_time() - lost)
                 if self.traffic.waited_sec > MAX_WAIT_SEC:
                     self.traffic.stop(last.trouble.fault())
 
-    def _stop_if_hopeless(self, exchange: Exchange, *, has_retried: bool) -> None:
+    def _stop_if_hopeless(self, exchange: Exchange, *, is_ours: bool, has_retried: bool) -> None:
         if not ((trouble := exchange.trouble) and exchange.is_judged):
             return
         is_main = exchange in self.traffic.main
         # A CLI may try a small model first, and do without it.
-        is_needed = is_main and bool(exchange.tools or same_model(exchange.model, self.limits.model or exchange.model))
-        if trouble.cause in {"login", "forbidden", "quota"} and (is_needed or not trouble.is_one_models):
+        is_needed = is_main and bool(exchange.tools or exchange.is_named or not self.limits.model)
+        if is_ours and trouble.cause in {"login", "forbidden", "quota"} and (is_needed or not trouble.is_one_models):
             self.limits.stop(trouble.fault(), whole_login=not trouble.is_one_models)
             self.traffic.stop(trouble.fault())
         elif trouble.cause == "untrusted" or (is_main and has_retried and trouble.passes):
@@ -220,8 +224,11 @@ class Forwarder:
             with response:
                 while True:
                     data = response.read1(65_536, decode_content=True)
-                    exchange.heard_at = awake_time()
-                    passed = b"".join(self._taken(frame, reply, hides_usage) for frame in framing.feed(data))
+                    frames = list(framing.feed(data))
+                    # A router sends comments and blanks while the service behind it hangs.
+                    if any(frame.event for frame in frames) if by_event else data.strip():
+                        exchange.heard_at = awake_time()
+                    passed = b"".join(self._taken(frame, reply, hides_usage) for frame in frames)
                     client.write(passed if by_event else data)
                     if not data:
                         break

@@ -12,9 +12,9 @@ import certifi
 from pytest_nasde.errors import InfrastructureError
 from pytest_nasde.gateway.authority import certified
 from pytest_nasde.gateway.forwarding import Forwarder
-from pytest_nasde.gateway.server import GatewayServer, origin_of
+from pytest_nasde.gateway.server import GatewayServer
 from pytest_nasde.sandboxes.base import ROOT, Diverts, OwnScript, Sandbox, administer
-from pytest_nasde.sandboxes.proxy.addresses import loopback_address, redirected
+from pytest_nasde.sandboxes.proxy.addresses import loopback_address, origin_of, redirected
 from pytest_nasde.sandboxes.proxy.program import address_of
 
 _BUNDLE_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")

@@ -8,9 +8,11 @@ import threading
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 import h11
+
+from pytest_nasde.sandboxes.proxy.addresses import origin_of
 
 MAX_REQUEST_BYTES = 100_000_000
 
@@ -195,9 +197,3 @@ class GatewayServer:
                 client.refuse(426, "it speaks HTTP only")
             else:
                 self._handle(request, client)
-
-
-def origin_of(url: str) -> str:
-    parts = urlsplit(url)
-    host = parts.netloc.rpartition("@")[2].lower()
-    return f"{parts.scheme}://{host.removesuffix(':443' if parts.scheme == 'https' else ':80')}"

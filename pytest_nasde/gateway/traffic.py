@@ -2,8 +2,6 @@
 
 import re
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
@@ -24,7 +22,8 @@ LONGEST_SILENCE_SEC = 300
 """After it, or after the agent's whole time limit if that is shorter, a service counts as hung."""
 
 _NOT_THE_NAME = re.compile(
-    r"^.*/|^(\w+\.)?anthropic\.|\[\w+\]$|\.gguf$|[-:]latest$|-v\d+:\d+$|-preview(-[\d-]+)?|[-@]\d{8}|-\d{4}-\d\d-\d\d|-00\d$"
+    r"^.*/|^([\w-]+\.)?anthropic\.|\[\w+\]$|\.gguf$|[-:]latest$|:(nitro|floor|free|online|exacto)$|-v\d+:\d+$"
+    r"|-preview(-[\d-]+)?|[-@]\d{8}|-\d{4}-\d\d-\d\d|-00\d$"
 )
 
 
@@ -39,6 +38,8 @@ class Exchange:
     """Equal for the calls of a conversation."""
     is_judged: bool
     """It carries the trial's credential, and is a turn of a conversation."""
+    is_named: bool = False
+    """It asks for the variant's model."""
     began: datetime = field(default_factory=lambda: datetime.now(UTC))
     text: str = field(default="", repr=False)
     """All that the model was sent. Kept only for the first call of the main conversation."""
@@ -48,6 +49,7 @@ class Exchange:
     sent_at: float = field(default_factory=awake_time)
     heard_at: float | None = None
     """When the service last sent anything, in this try."""
+    is_sent: bool = False
     is_open: bool = True
 
     @property
@@ -57,6 +59,13 @@ class Exchange:
     @property
     def is_pending(self) -> bool:
         return self.is_open and not (self.trouble or self.is_answered)
+
+    @property
+    def lacks_usage(self) -> bool:
+        """The service may have billed more than it has said."""
+        if self.trouble:
+            return bool(self.reply and (str(self.reply.text) or self.reply.tools))
+        return self.is_sent and not (self.is_answered and self.calls)
 
     @property
     def answered_by(self) -> str:
@@ -77,7 +86,9 @@ class Traffic:
         self.refused_paths: list[str] = []
         self._changed = threading.Condition()
         self._unanswered: dict[str, CalledTool] = {}
-        self._waiters, self._waiting_since, self._waited = 0, 0.0, 0.0
+        self.waited_sec = 0.0
+        """For a service that was busy or down. It is not the agent's time."""
+        self._waited_until = 0.0
         self._hung: Exchange | None = None
 
     @property
@@ -88,19 +99,19 @@ class Traffic:
     def has_answers(self) -> bool:
         return any(exchange.is_answered for exchange in list(self.main))
 
-    @property
-    def waited_sec(self) -> float:
-        """For a service that was busy or down. It is not the agent's time."""
-        with self._changed:
-            return self._waited + (awake_time() - self._waiting_since if self._waiters else 0)
-
-    def begin(self, ask: Ask, *, is_ours: bool) -> Exchange:
-        exchange = Exchange(ask.model, ask.tools, digest(ask.opening), is_ours and not ask.is_aside)
+    def begin(self, ask: Ask, *, is_ours: bool, named: str = "") -> Exchange:
+        """`named` is the variant's model."""
+        is_judged, is_named = is_ours and not ask.is_aside, same_model(ask.model, named)
+        exchange = Exchange(ask.model, ask.tools, digest(ask.opening), is_judged, is_named)
         with self._changed:
             # A client may send its next call as soon as it has seen a reply's last event.
             self._changed.wait_for(lambda: not any(own.is_open and own.is_answered for own in self.exchanges), 1)
             for key in self._unanswered.keys() & ask.results.keys():
                 self._unanswered.pop(key).result = ask.results[key]
+            for earlier in reversed(self.exchanges) if ask.continues else ():
+                if earlier.reply and earlier.reply.id == ask.continues:
+                    exchange.thread, exchange.tools = earlier.thread, exchange.tools or earlier.tools
+                    break
             self.exchanges.append(exchange)
             if exchange.is_judged:
                 self._place(exchange)
@@ -117,27 +128,21 @@ class Traffic:
     def stop(self, fault: InfrastructureError) -> None:
         self.halt = self.halt or fault
 
-    @contextmanager
-    def waiting(self) -> Iterator[None]:
+    def give_back(self, exchange: Exchange, since: float) -> None:
+        """The time for which this call has held the agent up. One on the side, as for a title, holds nobody up."""
         with self._changed:
-            self._waiting_since = self._waiting_since if self._waiters else awake_time()
-            self._waiters += 1
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._waiters -= 1
-                self._waited += 0 if self._waiters else awake_time() - self._waiting_since
-
-    def give_back(self, seconds: float) -> None:
-        """Time that the agent lost to a try which failed."""
-        with self._changed:
-            self._waited += 0 if self._waiters else seconds
+            last, now = self.main[-1] if self.main else exchange, awake_time()
+            is_inner_work = bool(exchange.tools) or exchange.thread == last.thread
+            if exchange in self.main or (is_inner_work and exchange.began > last.began):
+                self.waited_sec += now - max(since, self._waited_until)
+                self._waited_until = now
 
     def settle(self, limit_sec: float, *, timed_out: bool) -> None:
         """Once the agent has ended. Only by waiting on can a service that hangs be told from one that is slow."""
         ended, patience = awake_time(), min(limit_sec, LONGEST_SILENCE_SEC)
-        watched = [] if self.halt else list(self.main) if timed_out else self.main[-1:]
+        watched = [] if self.halt else self.main[-1:]
+        if watched and timed_out:
+            watched = [*self.main, *(own for own in self.exchanges if own.is_judged and own.began > watched[0].began)]
         with self._changed:
             while silent := [own for own in watched if own.is_pending and own.silent_since < ended]:
                 if awake_time() - (longest := min(silent, key=lambda own: own.silent_since)).silent_since >= patience:
@@ -162,21 +167,23 @@ class Traffic:
         last = self.main[-1]
         # An agent can also give up over a call on the side, such as the summary that makes room in its context.
         newest = last if ended_well or last.trouble else next(own for own in reversed(self.exchanges) if own.is_judged)
-        if not (trouble := newest.trouble) or trouble.cause == "refusal":
+        if not (trouble := newest.trouble) or self.limit_met():
             return None
-        if newest is not last and not (trouble.passes or trouble.cause == "quota"):
-            return None
-        return None if trouble.cause == "overflow" and self.has_answers else trouble.fault()
+        return trouble.fault() if newest is last or trouble.passes or trouble.cause == "quota" else None
 
     def limit_met(self) -> dict[str, str]:
-        """The mark for a last call that ended in the model's refusal, or at one of its limits."""
+        """The mark for a last call that ended badly in a way which the agent or its model may have caused."""
         match _ending(self.main[-1]) if self.main else None:
             case "refusal", why:
                 return {"refused": why}
             case "max_tokens", _:
                 return {"agent_limit": "the reply reached the output limit"}
-            case "overflow", why:
+            case "overflow", why if self.has_answers:
                 return {"agent_limit": f"the context is full{why and f': {why}'}"}
+            case "garbled", why:
+                return {"rejected": why}
+            case "invalid", why if self.has_answers:
+                return {"rejected": why}
         return {}
 
     def marks(self, named: str) -> dict[str, str]:
@@ -188,9 +195,7 @@ class Traffic:
             meant = named if re.search(r"\d", re.sub(r"\[.*", "", named)) else self.main[0].model
             if others := [own.answered_by for own in answered if meant and not same_model(own.answered_by, meant)]:
                 marks["other_model"] = some(others)
-        if unmetered := sum(
-            bool(own.heard_at and own.reply and not own.calls and not own.trouble) for own in self.exchanges
-        ):
+        if unmetered := sum(exchange.lacks_usage for exchange in self.exchanges):
             marks["usage_incomplete"] = counted(unmetered, "call")
         if self.refused_paths:
             marks["call_refused"] = some(self.refused_paths)
@@ -201,7 +206,9 @@ class Traffic:
 
     def _place(self, exchange: Exchange) -> None:
         """A conversation keeps its opening until it is summarised, and its tools until more are loaded."""
-        if not self.main or (exchange.tools and not self.main[0].tools):
+        first = self.main[0] if self.main else None
+        # What came before a call with a better claim only prepared for it, as a choice of route does.
+        if not first or (exchange.is_named, bool(exchange.tools)) > (first.is_named, bool(first.tools)):
             self.main = [exchange]
         elif exchange.tools == self.main[-1].tools or (exchange.tools and exchange.thread == self.main[-1].thread):
             self.main.append(exchange)
@@ -211,7 +218,8 @@ def same_model(one: str, other: str) -> bool:
     """Services add a release date, a region or a provider to the name that they were asked for."""
 
     def bare(name: str) -> str:
-        return _NOT_THE_NAME.sub("", _NOT_THE_NAME.sub("", name.lower())).replace(".", "-").removesuffix("-0")
+        name = _NOT_THE_NAME.sub("", _NOT_THE_NAME.sub("", name.lower())).replace(".", "-").removesuffix("-0")
+        return re.sub(r"-v\d$", "", name) if name.startswith("claude-") else name
 
     return bare(one) == bare(other)
 

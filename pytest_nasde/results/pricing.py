@@ -22,10 +22,10 @@ def price(call: ModelCall, overrides: Mapping[str, Price], *, asked_for: str = "
     if call.tokens.cached + call.tokens.cache_write > call.tokens.input:
         return None
     if override := _override(call.model, overrides):
-        return _at_rates(call.tokens, override)
+        return at_rates(call.tokens, override)
     listed = _listed_price(call, call.model.rpartition("/")[2])
     if listed is None and (override := _override(asked_for, overrides)):
-        return _at_rates(call.tokens, override)
+        return at_rates(call.tokens, override)
     if listed is None and call.asked_for:
         return price(call.model_copy(update={"model": call.asked_for, "asked_for": None}), overrides)
     return listed
@@ -46,7 +46,7 @@ def _override(model: str, overrides: Mapping[str, Price]) -> Price | None:
     return next((overrides[name] for name in names if name in overrides), None)
 
 
-def _at_rates(tokens: Tokens, rates: Price) -> float:
+def at_rates(tokens: Tokens, rates: Price) -> float:
     for_an_hour = rates.cache_write_1h_per_1m
     parts = (
         (tokens.input - tokens.cached - tokens.cache_write, rates.input_per_1m),

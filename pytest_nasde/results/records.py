@@ -20,6 +20,7 @@ MARKS = {
     "max_turns": "the agent ran out of turns",
     "agent_limit": "the agent reached a limit of its own",
     "refused": "the model refused",
+    "rejected": "the model's service rejected the last request or reply as malformed",
     "other_model": "another model answered",
     "usage_incomplete": "the cost of a call is missing, as its reply was cut off or named none",
     "call_refused": "the gateway refused a request that was no call to a model",

@@ -86,8 +86,9 @@ class AnthropicReviewer:
         from anthropic import DefaultHttpxClient
 
         from pytest_nasde.gateway.forwarding import Forwarder
-        from pytest_nasde.gateway.server import GatewayServer, origin_of
+        from pytest_nasde.gateway.server import GatewayServer
         from pytest_nasde.gateway.upstream import Upstream
+        from pytest_nasde.sandboxes.proxy.addresses import origin_of
 
         [url], placeholders = self._plan.gateway_urls, Placeholders(self._plan.env, self._plan.keys)
         upstream, wait_sec = Upstream(self.project.environ, {}), self.project.config.defaults.retry_wait_sec

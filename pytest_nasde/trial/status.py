@@ -8,15 +8,18 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import TypedDict
 
+from pytest_nasde.benchmark.project import Price
 from pytest_nasde.errors import Fault, InfrastructureError
 from pytest_nasde.host.cache import digest
 from pytest_nasde.host.run_state import Key, RunState
 from pytest_nasde.host.text import dollars
+from pytest_nasde.results.pricing import at_rates
 from pytest_nasde.results.records import ModelCall
 
 MARGIN = 0.1
 """The share of the limit by which running trials may pass it. One that is cut has been paid for in vain."""
 
+_DEAR_MODEL = Price(input_per_1m=15, cached_input_per_1m=1.5, output_per_1m=75)
 # The default would add 50 ms to a model call whenever two end together.
 _LOCK_POLL_SEC = 0.002
 
@@ -24,10 +27,13 @@ _LOCK_POLL_SEC = 0.002
 class Spending(TypedDict):
     cost_usd: float
     unpriced: list[str]
+    unpriced_usd: float
+    """What those models' calls would have cost at a high price."""
 
 
 class TrialStatus(TypedDict):
     cost_usd: float
+    unpriced_usd: float
     folder: str
     activity: str | None
     """None once the trial has ended."""
@@ -55,14 +61,24 @@ class Status:
         ):
             now = [(call, call.cost_usd) for call in calls]
             cost = math.fsum(cost or 0 for _, cost in now)
+            unpriced = [call for call, cost in now if cost is None and _is_billed(call)]
+            guess = math.fsum(at_rates(call.tokens, _DEAR_MODEL) for call in unpriced)
             before = self._run.get(self._key)
-            since, counted = (before["since"], before["cost_usd"]) if before else (time.time(), 0)
             if calls:
                 total = spending(self._run)
-                unpriced = {call.model for call, cost in now if cost is None and _is_billed(call)}
-                models = sorted({*total["unpriced"], *unpriced})
-                self._run.put(_TOTAL, Spending(cost_usd=total["cost_usd"] + cost - counted, unpriced=models))
-            entry = TrialStatus(folder=str(self._folder), activity=activity, since=since, cost_usd=cost, calls=len(now))
+                total["cost_usd"] += cost - (before["cost_usd"] if before else 0)
+                total["unpriced_usd"] += guess - (before["unpriced_usd"] if before else 0)
+                total["unpriced"] = sorted({*total["unpriced"], *(call.model for call in unpriced)})
+                self._run.put(_TOTAL, total)
+            since = before["since"] if before else time.time()
+            entry = TrialStatus(
+                folder=str(self._folder),
+                activity=activity,
+                since=since,
+                cost_usd=cost,
+                unpriced_usd=guess,
+                calls=len(now),
+            )
             self._run.put(self._key, entry)
             if activity:
                 self._add_to_journal(now)
@@ -93,21 +109,24 @@ class Status:
 
 def spending(run: RunState) -> Spending:
     """Of the whole run: agents and reviewers in every worker, as far as running trials have reported."""
-    return run.get(_TOTAL) or Spending(cost_usd=0, unpriced=[])
+    return run.get(_TOTAL) or Spending(cost_usd=0, unpriced=[], unpriced_usd=0)
 
 
 def over_budget(run: RunState) -> InfrastructureError | None:
     """Why no further call may be made to a model, if that is so."""
-    limit = run.get(LIMIT)
-    reason = None if limit is None else why_spent(run, limit, MARGIN)
-    return InfrastructureError(Fault.BUDGET, reason) if reason else None
+    if (limit := run.get(LIMIT)) is None:
+        return None
+    spent = spending(run)
+    is_past = round(spent["cost_usd"] + spent["unpriced_usd"] - limit * (1 + MARGIN), 9) >= 0
+    return InfrastructureError(Fault.BUDGET, why_spent(run, limit) or "") if is_past else None
 
 
-def why_spent(run: RunState, limit_usd: float, margin: float = 0) -> str | None:
+def why_spent(run: RunState, limit_usd: float) -> str | None:
+    """Why no further trial may start, if that is so."""
     spent = spending(run)
     if unpriced := spent["unpriced"]:
         return f"{unpriced[0]} was used, whose price is unknown, so the budget cannot be kept; add it to pricing.toml"
-    is_spent = round(spent["cost_usd"] - limit_usd * (1 + margin), 9) >= 0
+    is_spent = round(spent["cost_usd"] - limit_usd, 9) >= 0
     return f"the budget of {dollars(limit_usd)} is spent" if is_spent else None
 
 

@@ -73,7 +73,7 @@ class ObservedContract(contract.EquippedCliContract):
         assert (len(model.requests), set(model.proxied)) == (3, {"api.anthropic.com:443"})
         assert last.body["output_config"]["effort"] == "high"
         texts = (instruction, "HI from !a$HOME", "REPOSITORY-NOTE", KEY)
-        assert [text in last.text for text in texts] == [True, True, False, False]
+        assert [any(text in own.text for own in model.requests) for text in texts] == [True, True, False, False]
         assert_counts_what_was_billed(record, model)
         home, paths = json.loads((bench.root / "touched.json").read_text())
         patterns = [own.replace("~", home) + end for own in traits_named(self.agent).scratch for end in ("", "/*")]

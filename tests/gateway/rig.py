@@ -9,9 +9,10 @@ import urllib3
 from pytest_nasde.gateway.credentials import Placeholders
 from pytest_nasde.gateway.forwarding import Forwarder
 from pytest_nasde.gateway.limits import Limits
-from pytest_nasde.gateway.server import GatewayServer, origin_of
+from pytest_nasde.gateway.server import GatewayServer
 from pytest_nasde.gateway.traffic import Traffic
 from pytest_nasde.gateway.upstream import Upstream
+from pytest_nasde.sandboxes.proxy.addresses import origin_of
 from tests.rig.bench import KEY
 
 MODEL = "model-1"

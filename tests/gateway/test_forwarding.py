@@ -86,8 +86,45 @@ def test_a_request_cannot_name_where_the_key_goes(gateway, model):
 
 def test_the_agents_own_wrong_key_stops_nothing(gateway, model):
     model.key = KEY
+    for _ in range(2):
+        assert gateway.send(*request_for("chat"), key="from-the-repositorys-tests").status == 401
+        assert gateway.call("chat").status == 200
     assert gateway.send(*request_for("chat"), key="from-the-repositorys-tests").status == 401
     assert (gateway.traffic.fault(ended_well=False), gateway.forwarder.limits.stopped()) == (None, None)
+
+
+def test_an_agent_with_a_dummy_key_written_in_is_not_blamed_for_an_outage(gateway, model):
+    model.script(Fail(503))
+    gateway.send(*request_for("chat"), key="ollama")
+    assert (gateway.traffic.fault(ended_well=False).kind, len(model.requests)) == ("model", 3)
+
+
+def test_each_key_goes_only_to_its_own_service():
+    env, only_for = {"A": "first-key", "B": "second-key"}, {"A": ["https://a.test/v1"], "B": ["http://b.test:81"]}
+    own = Placeholders(env, list(env), only_for)
+    assert [own.may_go(own.env["A"], origin) for origin in ("https://a.test", "http://b.test:81")] == [True, False]
+    assert not own.may_go(own.env["A"] + own.env["B"], "https://a.test")
+
+
+def test_a_wait_on_the_side_does_not_stop_the_clock(gateway, model):
+    path, body = request_for("anthropic")
+    gateway.send(path, body | {"tools": [{"name": "shell"}]})
+    for text, tools, is_held_up in (("Give it a title.", [], False), ("Look around.", [{"name": "read"}], True)):
+        model.fail_first(1, 429, {"retry-after-ms": "300"})
+        assert gateway.send(path, request_for("anthropic", text=text)[1] | {"tools": tools}).status == 200
+        assert (gateway.traffic.waited_sec >= 0.3, gateway.traffic.waited_sec > 0) == (is_held_up, is_held_up)
+
+
+@pytest.mark.parametrize("midway", [False, True])
+def test_a_hang_in_a_subagent_is_a_fault(gateway, model, midway):
+    path, body = request_for("anthropic")
+    gateway.send(path, body | {"tools": [{"name": "delegate"}]})
+    model.script(Say("One, two.", midway=Stall()) if midway else Stall())
+    with pytest.raises(urllib3.exceptions.TimeoutError):
+        gateway.send(path, request_for("anthropic", text="Look.")[1] | {"tools": [{"name": "read"}]}, timeout=1)
+    gateway.traffic.settle(1.2, timed_out=True)
+    assert "hung" in str(gateway.traffic.fault(ended_well=False))
+    assert list(gateway.traffic.marks(MODEL)) == ["usage_incomplete"]
 
 
 def test_the_real_sdk_stays_on_its_usual_host_behind_a_company_proxy_and_authority(model, run, tmp_path, monkeypatch):

@@ -146,6 +146,40 @@ def test_the_wait_that_a_service_asks_for(headers, body, seconds):
     assert (trouble.cause, trouble.wait_sec) == ("rate_limit", seconds)
 
 
+@pytest.mark.parametrize(
+    ("status", "said", "cause"),
+    [
+        (500, "Failed to parse tool call arguments as JSON", "garbled"),
+        (401, '{"error": {"type": "key_model_access_denied"}}', "forbidden"),
+        (403, "This model requires moderation. Your input was flagged for harassment", "refusal"),
+        (400, '{"error": {"type": "budget_exceeded"}}', "quota"),
+        (400, "The prompt is longer than the maximum model length of 8192", "overflow"),
+        (429, "Request too large for gpt-5 on tokens per min (TPM): Limit 30000, Requested 40000", "rejected"),
+    ],
+)
+def test_what_other_services_say(status, said, cause):
+    assert trouble_of(status, {}, said).cause == cause
+
+
+def test_what_the_agent_may_have_caused_is_left_to_the_tests(gateway, model):
+    garbled, invalid = Fail(500, body="error parsing tool call"), Fail(400, body="The image cannot be read")
+    endings = []
+    for reply in (invalid, garbled, Say("Hi."), invalid, Say("Hi.", stop_reason="error")):
+        model.script(reply)
+        gateway.call("chat")
+        fault = gateway.traffic.fault(ended_well=False)
+        endings.append(fault.kind if fault else list(gateway.traffic.limit_met()))
+    assert (endings, len(model.requests)) == (["agent", ["rejected"], [], ["rejected"], "model"], 5)
+
+
+def test_a_route_is_not_the_main_conversation_and_a_kept_one_goes_on():
+    traffic = Traffic()
+    traffic.begin(Ask("small", tools=frozenset({"route"})), is_ours=True, named="big")
+    first = traffic.begin(Ask("big", tools=frozenset({"shell"}), opening="Do it."), is_ours=True, named="big")
+    first.reply = Message(id="reply-1")
+    assert [first, traffic.begin(Ask("big", continues="reply-1"), is_ours=True, named="big")] == traffic.main
+
+
 def test_a_wait_until_a_date_and_one_of_hours():
     soon = time.strftime("%a, %d %b %Y %H:%M:%S GMT", time.gmtime(time.time() + 100))
     assert 80 < trouble_of(429, {"retry-after": soon}, "").wait_sec <= 100
@@ -166,6 +200,8 @@ def test_any_error_gives_a_fault(status, headers, body):
         ("claude-sonnet-4-6[1m]", "anthropic/claude-sonnet-4.6", True),
         ("openai/gpt-5.5", "gpt-5.5-2026-04-23", True),
         ("gemini-2.5-pro", "models/gemini-2.5-pro-preview-05-06", True),
+        ("us-gov.anthropic.claude-opus-4-6-v1", "claude-opus-4-6", True),
+        ("openai/gpt-5:nitro", "openai/gpt-5", True),
         ("gpt-5", "gpt-5-mini", False),
         ("claude-opus-4", "claude-opus-4-1", False),
         ("deepseek-v3", "deepseek-v4", False),

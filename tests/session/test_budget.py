@@ -173,8 +173,10 @@ def test_calls_are_refused_at_the_margin_or_after_an_unknown_price(tmp_path):
         status.update("working", [call(10.9), call(None, tokens=0)])
         assert not over_budget(state)
         status.update("working", [call(None)])
+        assert not over_budget(state)
+        status.update("working", [call(None, tokens=10**6)])
         assert "some was used, whose price is unknown" in str(over_budget(state))
-        assert Status(state, tmp_path).calls() == [call(None)]
+        assert Status(state, tmp_path).calls() == [call(None, tokens=10**6)]
 
 
 def test_a_trial_of_1000_calls_writes_each_once(tmp_path):
@@ -217,11 +219,11 @@ def test_claude_is_cut_without_the_gateway_too(bench, model):
     assert (len(model.requests), record.tokens.input) == (2, 200_000)
 
 
-def test_a_model_without_a_price_gets_one_call(bench, model):
+def test_a_model_without_a_price_is_counted_at_a_high_one(bench, model):
     bench.env = {"ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": model.url}
     bench.task()
     bench.write({"app/ask.py": ASKS_UNTIL_TOLD_TO_STOP.replace("claude-sonnet-4-6", "house-model")})
-    model.respond = lambda request: Say("Go on.")
+    model.respond = lambda request: Say("Go on.", usage=Usage(input=50_000))
     error = bench.play("python3 ask.py", "--nasde-max-cost=2", api="anthropic").record.error
-    assert (error.kind, len(model.requests)) == ("budget", 1)
+    assert (error.kind, len(model.requests)) == ("budget", 3)
     assert "house-model was used, whose price is unknown" in error.message

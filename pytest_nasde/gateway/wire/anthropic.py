@@ -30,6 +30,7 @@ class Message(Reply):
             model=str((route and route["model"]) or body["model"]),
             is_stream=bool(body.get("stream")),
             tools=frozenset(str(tool.get("name")) for tool in body.get("tools") or ()),
+            continues=str((body.get("thread") or {}).get("previous_message_id") or ""),
             opening=text_of(messages[0]["content"]),
             results={own["tool_use_id"]: text_of(own.get("content")) for own in blocks if own["type"] == "tool_result"},
         )

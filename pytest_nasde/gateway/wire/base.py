@@ -66,6 +66,8 @@ class Ask:
     """What the user said before the model's first turn."""
     results: dict[str, str] = field(default_factory=dict)
     """Of tools, by the id of their use, or by their name where uses have none."""
+    continues: str = ""
+    """The id of a reply whose conversation the service has kept."""
     is_aside: bool = False
     """It is no turn of a conversation, as an embedding is not."""
     usage: dict[str, Tokens] = field(default_factory=dict)

@@ -38,7 +38,9 @@ class Completion(Reply):
         for choice in (choice for choice in event.get("choices") or () if not choice.get("index")):
             self.text.add(choice.get("text"))
             self._take_message(choice.get("delta") or choice.get("message") or {})
-            if choice.get("finish_reason") or "message" in choice:
+            if choice.get("error") or choice.get("finish_reason") == "error":
+                self.error = self.error or {"error": choice.get("error") or "the reply ended in an error"}
+            elif choice.get("finish_reason") or "message" in choice:
                 self.stop = "refusal" if self.why else _STOPS.get(choice.get("finish_reason"), "end")
 
     def _take_message(self, message: Json) -> None:

@@ -30,6 +30,7 @@ class Response(Reply):
             results={
                 item["call_id"]: text_of(item["output"]) for item in items if {"call_id", "output"} <= item.keys()
             },
+            continues=str(body.get("previous_response_id") or ""),
             is_aside=path.endswith("/compact"),
         )
 

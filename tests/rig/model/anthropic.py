@@ -40,7 +40,17 @@ BEDROCK_ERRORS = {
 }
 
 
+_THREADS = {}  # by a reply's id, the conversation that it ended
+
+
+def _whole(body):
+    """A request that continues a thread holds only what is new."""
+    earlier = _THREADS.get((body.get("thread") or {}).get("previous_message_id"))
+    return earlier | {"messages": earlier["messages"] + body["messages"]} if earlier else body
+
+
 def conversation(body, said):
+    body = _whole(body)
     for message in body["messages"]:
         if message["role"] == "assistant" and isinstance(blocks := message["content"], list):
             assert "thinking" not in blocks[-1]["type"], "the final block of an assistant message cannot be thinking"
@@ -61,6 +71,9 @@ def tool_call(request, reply):
 
 def answer(request, reply, usage):
     message = _message(request, reply, usage)
+    if "thread" in request.body:
+        whole, said = _whole(request.body), {"role": "assistant", "content": message["content"]}
+        _THREADS[message["id"]] = whole | {"messages": [*whole["messages"], said]}
     return _stream(request, _events(message, reply)) if request.streams else as_json(message)
 
 
