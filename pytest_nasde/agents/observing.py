@@ -15,10 +15,8 @@ from pytest_nasde.agents.trajectory import Step, ToolCall, Trajectory
 from pytest_nasde.benchmark.task import Task
 from pytest_nasde.benchmark.variant import Variant
 from pytest_nasde.errors import FailedStart, Fault, InfrastructureError
-from pytest_nasde.gateway.credentials import Placeholders
 from pytest_nasde.gateway.limits import Limits
 from pytest_nasde.gateway.traffic import Exchange, Traffic
-from pytest_nasde.gateway.wire.base import Reply
 from pytest_nasde.host.cache import digest
 from pytest_nasde.host.clock import awake_time
 from pytest_nasde.host.run_state import RunState
@@ -75,6 +73,7 @@ def observed(
         return work(replace(session, plan=replace(plan, env=env), host_env=plan.env))
 
     # These bring the HTTP and TLS libraries.
+    from pytest_nasde.gateway.credentials import Placeholders
     from pytest_nasde.gateway.forwarding import Forwarder
     from pytest_nasde.gateway.passage import passage
     from pytest_nasde.gateway.upstream import Upstream
@@ -173,16 +172,15 @@ def _with_calls(trajectory: Trajectory, traffic: Traffic) -> Trajectory:
     for step in unbilled:
         step.call = None
     for exchange in (exchange for exchange in traffic.exchanges if exchange.calls):
-        reply = exchange.reply
-        if reply and (place := next((at for at, step in enumerate(unbilled) if _holds(step, reply)), None)) is not None:
+        if (place := next((at for at, step in enumerate(unbilled) if _holds(step, exchange)), None)) is not None:
             _bill(unbilled.pop(place), exchange, trajectory)
         else:
             trajectory.other_calls += exchange.calls
     return trajectory
 
 
-def _holds(step: Step, reply: Reply) -> bool:
-    if step.source != "agent":
+def _holds(step: Step, exchange: Exchange) -> bool:
+    if step.source != "agent" or not (reply := exchange.reply):
         return False
     if uses := reply.tools.values():
         # Some CLIs make ids of their own.

@@ -1,18 +1,24 @@
 """What passed between one run of an agent and its model, and what that says of how the run ended."""
 
+from __future__ import annotations
+
 import re
 import threading
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from typing import TYPE_CHECKING
 
 from pytest_nasde.errors import Fault, InfrastructureError
-from pytest_nasde.gateway.faults import Trouble
-from pytest_nasde.gateway.wire.base import Ask, CalledTool, Reply
 from pytest_nasde.host.cache import digest
 from pytest_nasde.host.clock import awake_time
 from pytest_nasde.host.text import counted, some
 from pytest_nasde.host.threads import heed_interrupt
 from pytest_nasde.results.records import ModelCall
+
+if TYPE_CHECKING:
+    # An agent without a model has no use for them.
+    from pytest_nasde.gateway.faults import Trouble
+    from pytest_nasde.gateway.wire.base import Ask, CalledTool, Reply
 
 MAX_WAIT_SEC = 1800
 """How long, in all, an agent's clock may stand still."""
