@@ -82,7 +82,8 @@ class Codex(CliAgent):
         plan = _with_own_address(plan, _own_config(plan, variant))
         if len(task.instruction) > _MAX_PROMPT_CHARS:
             raise ConfigError(f"{task.where}: Codex takes at most {_MAX_PROMPT_CHARS:,} characters of instruction")
-        return plan
+        # The first release ran it under a provider of ours, with other tools, so those trials cannot stand in.
+        return replace(plan, identity="built-in provider")
 
     def run(self, session: AgentSession) -> AgentRun:
         keeper = Keeper(session)
