@@ -1,6 +1,7 @@
 """Reads the JSON lines that agent CLIs print and save, and what a CLI says of how it ended."""
 
 import json
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from shlex import quote
@@ -8,12 +9,15 @@ from typing import Any
 
 from pytest_nasde.agents.base import AgentRun
 from pytest_nasde.errors import Fault, InfrastructureError
+from pytest_nasde.gateway.faults import trouble_of
 from pytest_nasde.gateway.wire.base import MISSHAPEN
 from pytest_nasde.sandboxes.base import ROOT, Finished, Sandbox
 
 MAX_LINE_BYTES = 10_000_000
 MAX_TEXT_CHARS = 100_000
 MAX_TRAJECTORY_CHARS = 20_000_000
+
+_STATUS = re.compile(r'(?:status:? |Error: |code\\*"?: ?|\()([45]\d\d)\b')
 
 Event = dict[str, Any]
 
@@ -92,7 +96,13 @@ def no_answer(cli: str, done: Finished, said: str = "") -> InfrastructureError:
 def conclude(run: AgentRun, done: Finished, cli: str, *, failure: str, ended_well: bool, said: str = "") -> None:
     """`failure` is the CLI's word that its model failed and has not answered since. The gateway knows better."""
     if failure:
-        run.fault = InfrastructureError(Fault.MODEL, f"{cli} says that its model failed: {failure}")
+        # Without a status, it is read like an error inside a stream.
+        status = _STATUS.search(failure)
+        trouble = trouble_of(int(status[1]) if status else 200, {}, failure)
+        if trouble.cause == "overflow" and run.trajectory.steps:
+            run.marks["agent_limit"] = trouble.message
+        else:
+            run.fault = InfrastructureError(trouble.fault().kind, f"{cli} says that its model failed: {failure}")
     elif not run.trajectory.steps:
         run.fault = no_answer(cli, done, said)
     elif not (ended_well or done.timed_out):

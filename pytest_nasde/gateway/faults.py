@@ -34,6 +34,7 @@ LONGEST_WAIT_SEC = 900
 _MAX_MESSAGE_WORDS = 80
 _OVERFLOW = re.compile(
     r"prompt is too long|input is too long|context[_ ]length[_ ]exceeded|maximum context length|exceed_context_size"
+    r"|ran out of room in the model's context|ContextWindowExceededError"
     r"|exceeds? the (available )?context|exceed context limit|context size has been exceeded|request_too_large"
     r"|exceeds the maximum number of tokens|maximum (prompt|model) length|model_context_window_exceeded",
     re.IGNORECASE,
@@ -45,6 +46,7 @@ _REFUSAL = re.compile(
 _BAD_LOGIN = re.compile(
     r"API_KEY_INVALID|API key not valid|API key expired|invalid_api_key|authentication_error|token has been revoked"
     r"|UnrecognizedClientException|ExpiredTokenException|InvalidSignatureException|security token included"
+    r"|AuthenticationError|organization has been disabled|account_deactivated"
 )
 # Not "You exceeded your current quota", which Gemini also says of a limit that ends within the minute.
 _NO_CREDIT = re.compile(
@@ -54,10 +56,15 @@ _NO_CREDIT = re.compile(
 )
 # A local server turns its model's text into tool calls, and fails as if it were down.
 _GARBLED = re.compile(r"Failed to parse tool call|error parsing tool call|tool_use_failed|Failed to parse input at pos")
+# What an agent reads or writes can spoil its conversation. Any other refusal of a request is not its doing.
+_ABOUT_CONTENT = re.compile(
+    r"\b(images?|PDFs?|surrogate|media[_ ]type)\b|tool_(use|result)|string_above_max_length|content blocks must",
+    re.IGNORECASE,
+)
 _NOT_THIS_MODEL = re.compile(r"model_access_denied|not allowed to access model")
 _MODELS_QUOTA = re.compile(r'"quotaId": ?"[^"]*PerDay|QUOTA_EXHAUSTED|Too many tokens per day')
-_RATE_LIMIT = re.compile(r"rate_limit|RESOURCE_EXHAUSTED|[tT]hrottlingException")
-_BAD_REQUEST = re.compile(r"invalid_request_error|INVALID_ARGUMENT|[vV]alidationException")
+_RATE_LIMIT = re.compile(r"rate_limit|RateLimitError|RESOURCE_EXHAUSTED|[tT]hrottlingException")
+_BAD_REQUEST = re.compile(r"invalid_request_error|BadRequestError|INVALID_ARGUMENT|[vV]alidationException")
 _WAIT = re.compile(r'(?:"retryDelay": ?"|try again in |"resets_in_seconds": ?)(?:(\d+)h)?(?:(\d+)m(?!s))?([\d.]*)(ms)?')
 _RESETS_AT = re.compile(r'"resets_at": ?(\d+)')
 
@@ -136,7 +143,7 @@ def trouble_of(status: int, headers: Mapping[str, str], body: str) -> Trouble:
         return because("forbidden", is_one_models=True)
     if status >= 500 or status in {408, 409} or (status < 300 and not _BAD_REQUEST.search(said)):
         return because("outage")
-    return because("invalid" if status in {200, 400, 422} else "rejected")
+    return because("invalid" if status in {200, 400, 422} and _ABOUT_CONTENT.search(said) else "rejected")
 
 
 def _wait_sec(headers: Mapping[str, str], body: str) -> float | None:

@@ -111,7 +111,11 @@ class Budget:
         # Read last, so that a call which ends meanwhile is counted twice and not missed.
         left = self.limit_usd * (1 + MARGIN * is_let_in) - spending(self.run)["cost_usd"]
         known = sum(self.costs.expected(item) or 0 for needs in wanted.values() for item in needs.values())
-        if round(known - left, 9) > 0:
+        owed = (holds[name]["needs"] for name in promised - running - wanted.keys())
+        if (
+            round(known + sum(self.costs.expected(item) or 0 for needs in owed for item in needs.values()) - left, 9)
+            > 0
+        ):
             what = "trial" if len(wanted) == 1 else "task with each variant"
             reason = self.run.get(_CLOSED) or (
                 f"the budget of {dollars(self.limit_usd)} has too little left for the next {what}, "

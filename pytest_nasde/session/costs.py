@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import TypedDict
 
 from pytest_nasde.agents.base import traits_of
+from pytest_nasde.agents.observing import why_direct
 from pytest_nasde.agents.registry import agent_name
 from pytest_nasde.errors import ConfigError
 from pytest_nasde.host.run_state import Key, RunState
@@ -109,10 +110,10 @@ def forecast_line(cases: Iterable[Case], jobs: Mapping[Path, Job], options: Opti
 
 
 def _is_unmetered(spec: TrialSpec) -> bool:
-    """A command whose model we do not know of has no way to report a cost."""
+    """A command whose calls pass no gateway has no way to report a cost."""
     with suppress(ConfigError):
         is_command = agent_name(spec.variant, spec.agent) == "command"
-        return is_command and not spec.agent.plan(spec.task, spec.variant).gateway_urls
+        return is_command and bool(why_direct(spec.agent.plan(spec.task, spec.variant), spec.sandboxes))
     return False
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from pytest_nasde.agents.base import Agent, Plan
-from pytest_nasde.agents.observing import gateway_record
+from pytest_nasde.agents.observing import gateway_record, why_direct
 from pytest_nasde.agents.registry import choose_agent, traits_named
 from pytest_nasde.benchmark.documents import shown
 from pytest_nasde.benchmark.project import Project
@@ -48,7 +48,9 @@ class Preflight:
             self._checked.add(task.folder)
             check_task(task, self._run, findings)
         plan = None if replaced & {"variant", "agent"} else self.agent(task, variant, findings)
+        is_paid = bool(plan) and traits_named(variant.config.agent).uses_model
         plan = plan or Plan(trusted=True)
+        is_metered = plan.needs_model or bool(plan.gateway_urls and plan.wants_gateway)
         if not replaced & {"task", "sandbox"}:
             with findings.gathering():
                 sandboxes = self._sandbox_for(task)
@@ -56,6 +58,14 @@ class Preflight:
                 findings.problems += sandbox_problems(task, plan, sandboxes, keeps=self._options.keep_failed)
                 if plan.needs_model or plan.gateway_urls:
                     self._gateways[variant.name, gateway_record(task, plan, sandboxes).note] = None
+                    is_metered = plan.needs_model or not why_direct(plan, sandboxes)
+        if self._options.max_cost and is_paid:
+            if not is_metered:
+                findings.warnings.append(
+                    f"{variant.where}: --nasde-max-cost counts only the usage that the agent reports"
+                )
+            elif variant.config.model:
+                findings.problems += price_problems(variant.config.model, variant.project)
         if self._options.needs_reviewer(task, variant) and task.project.root not in self.reviewers:
             brought = "the nasde_reviewer fixture" if "reviewer" in replaced else None
             self.reviewers[task.project.root] = brought or self._reviewer(task, findings)
@@ -66,13 +76,6 @@ class Preflight:
             return None
         agent, plan = found
         self._alike[task.folder, configuration_fingerprint(variant, agent, plan)].append((task, variant, plan))
-        if self._options.max_cost and traits_named(variant.config.agent).uses_model:
-            if (plan.needs_model or plan.gateway_urls) and variant.config.model:
-                findings.problems += price_problems(variant.config.model, variant.project)
-            elif not plan.gateway_urls:
-                findings.warnings.append(
-                    f"{variant.where}: --nasde-max-cost counts only the usage that the agent reports"
-                )
         if plan.max_attempts and self._options.attempts > plan.max_attempts:
             findings.problems.append(
                 f"{variant.where}: has only {counted(plan.max_attempts, 'attempt')} at {task.name} to replay"

@@ -8,7 +8,7 @@ from pytest_nasde.agents.base import AgentRun, Plan
 from pytest_nasde.benchmark.equipment.listing import Seen, how_seen
 from pytest_nasde.benchmark.equipment.skills import FOR_PATHS, Skill
 from pytest_nasde.benchmark.task import Task
-from pytest_nasde.benchmark.variant import INSTRUCTION_FILES, Variant
+from pytest_nasde.benchmark.variant import Variant
 from pytest_nasde.errors import Fault, Findings, InfrastructureError
 from pytest_nasde.gateway.traffic import Exchange
 from pytest_nasde.host.text import counted, some
@@ -105,9 +105,9 @@ def _loaded(skill: Skill, said: Part, task: Task, plan: Plan) -> Loaded:
 
 
 def _how_seen(task: Task, plan: Plan, request: str) -> dict[str, Seen]:
-    texts = {file.path: file.content.decode("utf-8-sig", "replace") for file in plan.equipment.read_up_front}
-    instructions = [texts.pop(name) for name in INSTRUCTION_FILES if name in texts]
-    written = [[step.instruction for step in task.steps], instructions, *([text] for text in texts.values())]
+    # One group: to take away a copy that was never sent would cancel the skill's own entry, and lose the trial.
+    texts = [file.content.decode("utf-8-sig", "replace") for file in plan.equipment.read_up_front]
+    written = [[step.instruction for step in task.steps], texts]
     return how_seen(plan.equipment.skills, request, written, prefixed=plan.loads_plugins)
 
 

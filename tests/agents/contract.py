@@ -321,15 +321,24 @@ class DirectCliContract(CliContract):
             "works": ({}, *self.solve()),
             "down": ({"agent": {"timeout_sec": self.short_limit_sec}}, self.go_on(), Fail(503)),
             "rejected": ({}, Fail(400)),
+            "slow": ({"agent": {"timeout_sec": self.short_limit_sec}}, self.go_on(), Stall()),
         }
-        works, down, rejected = map(play_at_once(bench, model, cases).get, cases)
+        works, down, rejected, slow = map(play_at_once(bench, model, cases).get, cases)
+        assert (slow.tokens.input, slow.tokens.output) == (model.billed[0].input, model.billed[0].output)
         assert (works.outcome, works.marks, works.gateway.credential_inside) == ("passed", {}, True), works.error
         assert works.tokens.output == model.billed[0].output * len(self.solve())
         assert works.tokens.input == model.billed[0].input * len(self.solve())
         assert works.cost_usd > 0
-        for record in (down, rejected):
-            assert (record.outcome, record.error and record.error.kind) == ("error", "model"), record.error
+        for record, kind in ((down, "model"), (rejected, "agent")):
+            assert (record.outcome, record.error and record.error.kind) == ("error", kind), record.error
             assert "says that its model failed" in record.error.message
+
+        model.script(Fail(401), when="CASE-works.")
+        refused = bench.run("arm", "-k", "works", "--nasde-attempts=2").trials
+        assert [(own.record.error.kind, "agent" in own.record.phases_sec) for own in refused] == [
+            ("login", True),
+            ("login", False),
+        ]
 
 
 class EquippedCliContract(CliContract):

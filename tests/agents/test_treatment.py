@@ -129,3 +129,17 @@ def test_a_vanilla_arm_that_only_the_first_request_shows_costs_nothing(bench, mo
     error = bench.run().record.error
     assert (error.kind, model.requests) == ("treatment", [])
     assert "does not offer the skill 'manual'" in error.message
+
+
+def test_instructions_that_are_staged_twice_do_not_cancel_a_skill(bench, model):
+    folder = {**skill("tidy", "Tidies the code up."), "AGENTS.md": "Use these skills:\n- `tidy`: before each commit\n"}
+    test_codex.TestCodex().prepare(bench, model, folder=folder, files={".claude/CLAUDE.md": "AGENTS.md"})
+    record = bench.run().record
+    assert (record.outcome, [part.seen for part in record.treatment.parts]) == ("passed", ["name_only"]), record.error
+
+
+def test_an_ordinary_word_does_not_ask_for_a_skill(bench, model):
+    test_claude.TestClaude().prepare(bench, model, folder=skill("release", "Only for the user.", USER_ONLY))
+    bench.task(instruction="Fix the crash in the last release.\n")
+    result = bench.run()
+    assert (result.code, model.requests, "does not offer the skill 'release'" in result.output) == (4, [], True), result

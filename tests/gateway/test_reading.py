@@ -149,6 +149,9 @@ def test_the_wait_that_a_service_asks_for(headers, body, seconds):
 @pytest.mark.parametrize(
     ("status", "said", "cause"),
     [
+        (400, "This organization has been disabled.", "login"),
+        (400, "User location is not supported for the API use.", "rejected"),
+        (400, "messages.4.content.0.image.source.base64: invalid base64 data", "invalid"),
         (500, "Failed to parse tool call arguments as JSON", "garbled"),
         (401, '{"error": {"type": "key_model_access_denied"}}', "forbidden"),
         (403, "This model requires moderation. Your input was flagged for harassment", "refusal"),

@@ -193,7 +193,8 @@ def test_a_model_that_is_forbidden_stops_no_other(bench, model):
 def test_without_the_gateway_the_header_and_the_record_say_so(docker_bench, model):
     prepared(docker_bench, model, gateway=False).task(test=passes_if("[ -e done ]"))
     model.script(sh(f'[ "$OPENAI_API_KEY" = {KEY} ] && touch done'))
-    result = docker_bench.run()
+    result = docker_bench.run("arm", "--nasde-max-cost=1")
+    assert "counts only the usage that the agent reports" in result.output
     assert (result.record.outcome, result.record.tokens, result.record.gateway.credential_inside) == (
         "passed",
         None,

@@ -227,3 +227,19 @@ def test_a_model_without_a_price_is_counted_at_a_high_one(bench, model):
     error = bench.play("python3 ask.py", "--nasde-max-cost=2", api="anthropic").record.error
     assert (error.kind, len(model.requests)) == ("budget", 3)
     assert "house-model was used, whose price is unknown" in error.message
+
+
+def test_money_that_is_promised_to_a_late_arm_is_not_given_to_the_next_heat(shop):
+    for name in ("one", "two", "late"):
+        spender(shop, name)
+    run(shop, "one,two,late")
+    slow = """
+        import time, pytest
+
+        @pytest.fixture(autouse=True)
+        def slow(request):
+            time.sleep(2 * ("late" in request.node.name))
+    """
+    shop.write({"conftest.py": slow})
+    result = shop.run("one,two,late", "--nasde-attempts=4", "--nasde-max-cost=5.2", "-n2")
+    assert sorted(trial.record.variant for trial in result.trials) == ["late", "one", "two"], result

@@ -17,7 +17,7 @@ from pytest_nasde.agents.claude.login import claude_login
 from pytest_nasde.agents.claude.stream import ClaudeStream
 from pytest_nasde.agents.cli import MISSING_TOOL, REFUSE, CliAgent, Login, blame_shell
 from pytest_nasde.agents.credentials import GOOGLE_LOGIN_FILE
-from pytest_nasde.agents.events import Event, JsonLines
+from pytest_nasde.agents.events import Event, JsonLines, read_saved_events
 from pytest_nasde.agents.models import claude_urls
 from pytest_nasde.benchmark.equipment.mcp import mcp_json
 from pytest_nasde.benchmark.equipment.skills import FOR_PATHS, USER_ONLY
@@ -128,6 +128,8 @@ class Claude(CliAgent):
             done = session.exec(script, stdin=prompt, env=env, stdout=JsonLines(stream.handle, watch.handle))
         if watch.idle_sec is not None and not done.timed_out:
             done = background.ended_by_us(session)
+        if (done.timed_out or not stream.result) and not session.traffic.calls:
+            read_saved_events(session.sandbox, f"{config_dir}/projects", "*.jsonl", stream.handle_saved)
         run = stream.finish(done)
         run.marks |= background.stopped_mark(watch.tasks.stopped_by_cli)
         run.idle_sec = watch.idle_sec or 0

@@ -27,6 +27,8 @@ class ClaudeStream:
         self._trajectory = Trajectory()
         self._steps: dict[str, Step] = {}
         self._tool_calls: dict[str, ToolCall] = {}
+        self._calls: dict[str, ModelCall] = {}
+        self._has_read_saved = False
         self._failure = ""
         self._shorten = TextBudget()
 
@@ -40,6 +42,8 @@ class ClaudeStream:
                     raise Stop
             case "system", "api_retry":
                 self._failure = f"{event.get('error')} ({event.get('error_status') or 'no answer'})"
+                if event.get("error_status") == 401:
+                    raise Stop
             case "assistant", _ if event["message"]["model"] != "<synthetic>":
                 self._assistant(event)
             case "user", _:
@@ -49,6 +53,12 @@ class ClaudeStream:
                 self.result = event
                 self._denials += [str(denial["tool_name"]) for denial in event.get("permission_denials", [])]
                 self._trajectory.other_calls = [_total(name, usage) for name, usage in event["modelUsage"].items()]
+
+    def handle_saved(self, event: Event) -> None:
+        """The stream shows a reply's output tokens as they stood at its start; the saved session has them all."""
+        if event["type"] == "assistant" and (message := event["message"])["model"] != "<synthetic>":
+            self._count(message)
+            self._has_read_saved = True
 
     def finish(self, done: Finished) -> AgentRun:
         trajectory = self._trajectory
@@ -68,7 +78,7 @@ class ClaudeStream:
                 bool(self.result) and not is_error,
             )
             conclude(run, done, "Claude Code", failure=failure, ended_well=ended_well, said=said)
-        if trajectory.steps and (done.timed_out or not self.result):
+        if trajectory.steps and (done.timed_out or not self.result) and not self._has_read_saved:
             run.marks |= missing_totals("Claude Code")
         return run
 
@@ -80,9 +90,7 @@ class ClaudeStream:
             self._steps[key] = Step(timestamp=timestamp)
             self._steps_under(event.get("parent_tool_use_id")).append(self._steps[key])
             # Until the totals replace it, for a budget without the gateway. It has next to none of the output.
-            self._trajectory.other_calls.append(
-                ModelCall(model=message["model"], tokens=request_tokens(message["usage"]))
-            )
+            self._count(message)
             self._report_spending(self._trajectory.other_calls)
         step = self._steps[key]
         for block in message["content"]:
@@ -95,6 +103,10 @@ class ClaudeStream:
                 self._name_what_it_uses(tool_call)
                 self._tool_calls[tool_call.id] = tool_call
                 step.tool_calls.append(tool_call)
+
+    def _count(self, message: Event) -> None:
+        self._calls[message["id"]] = ModelCall(model=message["model"], tokens=request_tokens(message["usage"]))
+        self._trajectory.other_calls = list(self._calls.values())
 
     def _name_what_it_uses(self, call: ToolCall) -> None:
         equipment = self._equipment

@@ -10,12 +10,21 @@ from pytest_nasde.agents.events import Event, TextBudget, conclude, missing_tota
 from pytest_nasde.agents.trajectory import Step, ToolCall, Trajectory
 from pytest_nasde.benchmark.equipment.gathering import Equipment
 from pytest_nasde.errors import Fault, InfrastructureError
+from pytest_nasde.gateway.wire.gemini import request_tokens
 from pytest_nasde.results.records import ModelCall, Tokens
 from pytest_nasde.sandboxes.base import Finished, Stop
 
 _EXIT_LOGIN, _EXIT_TURN_LIMIT = 41, 53
 _BACKGROUNDED = re.compile(r"Background process started|Command moved to background")
 _RETRY = re.compile(rb"Attempt \d+ failed.{0,200}")
+_STATUS = re.compile(rb"status: (\d{3})\b")
+_AS_ON_THE_WIRE = {
+    "input": "promptTokenCount",
+    "tool": "toolUsePromptTokenCount",
+    "cached": "cachedContentTokenCount",
+    "output": "candidatesTokenCount",
+    "thoughts": "thoughtsTokenCount",
+}
 _OWN_LIMIT = re.compile("context window|Loop detected", re.IGNORECASE)
 
 
@@ -29,7 +38,7 @@ class GeminiStream:
         self._error: str | None = None
         self._warning = ""
         self._totals: list[ModelCall] = []
-        self._retrying = ""
+        self._retrying = self._status = ""
         self._shorten = TextBudget()
         self._commands: dict[str, str] = {}
         self._not_kept: list[str] = []
@@ -62,13 +71,15 @@ class GeminiStream:
                 self._totals = [_total(*own) for own in event["stats"]["models"].items() if own[1]["total_tokens"]]
 
     def handle_stderr(self, data: bytes) -> None:
-        """Retries show only here."""
+        """Retries, and the status of a failed request, show only here."""
+        if status := _STATUS.search(data):
+            self._status = f" ({status[1].decode()})"
         if retry := _RETRY.search(data):
             self._retrying = retry[0].decode(errors="replace").rpartition(" ")[0]
 
     def finish(self, done: Finished) -> AgentRun:
         trajectory = self.chats.trajectory(self._session)
-        trajectory.other_calls = self._totals
+        trajectory.other_calls = self._totals or list(self.chats.calls.values())
         run = AgentRun(trajectory, trajectory.last_words, loaded=self._loaded, shows_use=True)
         run.permission_denials = self.chats.denials
         error, has_worked = self._error or "", bool(trajectory.steps)
@@ -79,11 +90,11 @@ class GeminiStream:
         elif done.exit_code == _EXIT_LOGIN:
             run.fault = InfrastructureError(Fault.LOGIN, f"Gemini CLI could not log in. {error}")
         else:
-            failure = error if error.startswith("[API Error") else "" if self._ended else self._retrying
+            failure = error + self._status if error.startswith("[API Error") else "" if self._ended else self._retrying
             conclude(
                 run, done, "Gemini CLI", failure=failure, ended_well=self._ended and self._error is None, said=error
             )
-        if has_worked and not self._totals:
+        if has_worked and not trajectory.other_calls:
             run.marks |= missing_totals("Gemini CLI")
         if not done.timed_out:
             run.marks |= stopped_mark(self._not_kept)
@@ -99,6 +110,8 @@ class Chats:
 
     def __init__(self, equipment: Equipment) -> None:
         self._equipment = equipment
+        self.calls: dict[str, ModelCall] = {}
+        """For a run that ends without its totals."""
         self._session = ""
         self._steps: dict[str, tuple[str, Step]] = {}
         self._denials: dict[str, str] = {}
@@ -111,6 +124,9 @@ class Chats:
             # A reply is saved again each time one of its tool calls moves on.
             key = str(event["id"])
             step = self._steps.setdefault(key, (self._session, Step()))[1]
+            if usage := event.get("tokens"):
+                counts = {name: usage.get(own) for own, name in _AS_ON_THE_WIRE.items()}
+                self.calls[key] = ModelCall(model=event["model"], tokens=request_tokens(counts))
             step.timestamp = datetime.fromisoformat(event["timestamp"]).isoformat()
             step.message = self._shorten(_text(event.get("content") or ""))
             thoughts = (f"{thought['subject']}\n{thought['description']}" for thought in event.get("thoughts") or [])

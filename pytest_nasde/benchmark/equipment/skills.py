@@ -48,8 +48,12 @@ class Skill:
         return frozenset(switch for switch, is_set in found.items() if is_set)
 
     def is_named_in(self, text: str) -> bool:
-        return any(
-            re.search(rf"(?<![\w-]){re.escape(name)}(?![\w-])", text) for name in (self.name, self.declared_name)
+        """As a skill, and not as an ordinary word."""
+        name = "|".join(map(re.escape, (self.name, self.declared_name)))
+        return bool(
+            re.search(
+                rf"(?i)(?:(?<!\w)[/$`'\"]|skill:? )(?:[\w-]+:)?(?:{name})(?![\w-])|(?<![\w-])(?:{name}) skill", text
+            )
         )
 
 
