@@ -45,6 +45,8 @@ class Access:
     keys: dict[str, list[str]] = field(default_factory=dict)
     """The addresses that each key is for, by its variable."""
     secrets: set[str] = field(default_factory=set, repr=False)
+    holds_other_key: bool = False
+    """`[env]` has the key of an API that nothing names."""
 
 
 def access_of(variant: Variant, own: Mapping[str, str]) -> Access:
@@ -57,6 +59,7 @@ def access_of(variant: Variant, own: Mapping[str, str]) -> Access:
         elif may_infer and first_set(own, *api.address_names).startswith(("http://", "https://")):
             env = {key: own[key] for key in (*api.address_names, *api.key_names) if key in own}
         else:
+            access.holds_other_key |= any(key in own for key in api.key_names)
             continue
         access.env |= env
         access.urls += (urls := list(dict.fromkeys(env[key] for key in api.address_names if key in env)))
@@ -74,7 +77,10 @@ def _variables(api: Api, own: Mapping[str, str], host: Mapping[str, str], where:
     if keys := {name: own[name] for name in api.key_names if name in own}:
         return addresses | keys
     offered = [name for name in api.key_names if name in host]
-    if name := next((name for name in offered if api.maker.may_send(host[name], meant_for=meant_for, to=url)), None):
+    # A key of no known form may be for anything, so it does not follow an address that only the variant names.
+    may_follow = api.maker.same_service(meant_for, url) or api.maker.serves(url)
+    fitting = (name for name in offered if may_follow and api.maker.may_send(host[name], meant_for=meant_for, to=url))
+    if name := next(fitting, None):
         return addresses | {name if api.maker is ANTHROPIC else api.key_names[0]: host[name]}
     if offered and not loopback_address(url):
         raise api.maker.misdirected(where, offered[0], meant_for=meant_for, to=url)

@@ -78,6 +78,10 @@ class Plan:
     identity: object = None
     """Anything else, JSON-like, that makes this configuration differ from another."""
 
+    @property
+    def has_known_model(self) -> bool:
+        return self.needs_model or self.holds_login or bool(self.gateway_urls)
+
 
 @dataclass
 class AgentSession:
@@ -163,7 +167,7 @@ class AgentSession:
 
     @property
     def timed_out(self) -> bool:
-        return any(done.timed_out for done in self.finished)
+        return not self.traffic.halt and any(done.timed_out for done in self.finished)
 
 
 @dataclass
@@ -221,6 +225,7 @@ class BaseAgent:
             wants_gateway=variant.config.gateway,
             keys=list(access.keys),
             key_urls=access.keys,
+            holds_login=access.holds_other_key,
             equipment=equipment,
             context_tokens=equipment.context_tokens(),
             loads_plugins=self.loads_plugins,

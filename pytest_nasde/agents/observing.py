@@ -35,7 +35,7 @@ def why_direct(plan: Plan, sandbox: Sandbox | SandboxFactory) -> str | None:
     if not plan.wants_gateway:
         return "gateway = false is set"
     if not plan.gateway_urls:
-        return "this agent cannot use it"
+        return "this agent cannot use it" if plan.needs_model else "no api is named"
     if not (isinstance(sandbox, Diverts) or getattr(sandbox, "uses_gateway", False)):
         return "this sandbox cannot reach it"
     hosts = (urlsplit(url).hostname or "" for url in plan.gateway_urls)
@@ -58,7 +58,11 @@ def gateway_record(task: Task, plan: Plan, sandbox: Sandbox | SandboxFactory) ->
 
 
 def limits_of(plan: Plan, variant: Variant, run: RunState) -> Limits:
-    keys = {plan.env[name] for name in plan.keys} if plan.keys and not plan.holds_login else plan.secrets
+    keys = (
+        {plan.env[name] for name in plan.keys}
+        if plan.keys and not (plan.holds_login and plan.needs_model)
+        else plan.secrets
+    )
     hosts = {urlsplit(url).netloc for url in plan.gateway_urls or plan.model_urls} or {variant.name}
     return Limits(run, digest(sorted(keys), sorted(hosts)), variant.config.model or "")
 
@@ -112,19 +116,18 @@ def observed(
                 ):
                     raise
                 run = AgentRun()
-            if traffic.halt:
-                session.finished[:] = [replace(done, timed_out=False) for done in session.finished]
             traffic.settle(limit_sec, timed_out=session.timed_out)
     finally:
         traffic.await_last_calls()
         with reporting:
             has_ended = True
-    return _as_seen(run, session) if traffic.exchanges or traffic.halt else run
+    return _as_seen(run, session) if traffic.exchanges or traffic.halt or traffic.refused_paths else run
 
 
 def _as_seen(run: AgentRun, session: AgentSession) -> AgentRun:
     traffic, marks = session.traffic, dict(run.marks)
-    fault = traffic.fault(ended_well=not (session.timed_out or run.fault or "agent_crashed" in marks))
+    ended_well = not (session.timed_out or run.fault or "agent_crashed" in marks)
+    fault = traffic.fault(ended_well=ended_well, timed_out=session.timed_out)
     if fault or traffic.limit_met():
         marks.pop("agent_crashed", None)
     if traffic.calls:

@@ -17,7 +17,7 @@ from pytest_nasde.gateway.credentials import Placeholders
 from pytest_nasde.gateway.faults import LONGEST_WAIT_SEC, Trouble, trouble_of
 from pytest_nasde.gateway.limits import Limits
 from pytest_nasde.gateway.server import MAX_REQUEST_BYTES, Client, Request
-from pytest_nasde.gateway.traffic import DRAIN_SEC, MAX_WAIT_SEC, Exchange, Traffic, same_model
+from pytest_nasde.gateway.traffic import DRAIN_SEC, MAX_WAIT_SEC, WITHOUT_IT, Exchange, Traffic, same_model
 from pytest_nasde.gateway.upstream import Upstream
 from pytest_nasde.gateway.wire import openai_chat
 from pytest_nasde.gateway.wire.base import MISSHAPEN, Ask, Json, Reply, strings_in
@@ -75,7 +75,7 @@ class Forwarder:
                 self._has_seen_placeholder |= has_placeholder
                 self._call(request, client, kind, is_ours=has_placeholder or not (self.placeholders and has_other))
             elif has_placeholder and not is_free(request.method, request.path):
-                self.traffic.refused_paths.append(f"{request.method} {request.path}"[:200])
+                self.traffic.note_refused(f"{request.method} {request.path}"[:200])
                 client.refuse(403, "the placeholder works only for calls to a model")
             elif isinstance(answer := self._send(request), _Failure):
                 answer.pass_on(client)
@@ -95,6 +95,10 @@ class Forwarder:
         try:
             if self.traffic.main[:1] == [exchange]:
                 exchange.text = "\n".join(strings_in(body))
+            if body.get("background") is True:
+                # Its reply and its usage would come by another request.
+                unmetered = f"the gateway cannot meter a response in background mode; {WITHOUT_IT}"
+                self.traffic.stop(InfrastructureError(Fault.SETUP, unmetered))
             if fault := self.traffic.halt or self.objection(exchange):
                 self.traffic.stop(fault)
                 client.refuse(400, "the trial has been stopped")
@@ -149,7 +153,7 @@ class Forwarder:
         shared = self.limits.wait_sec(exchange.model) if exchange.is_judged else 0
         if not (seconds or shared):
             return not self.closed.is_set()
-        exchange.trouble = exchange.trouble or Trouble("rate_limit", "another trial was told to wait", 429)
+        exchange.trouble = exchange.trouble or Trouble("rate_limit", "it has told this run to wait", 429)
         # Workers that waited together must not all come back at once.
         began = awake_time()
         until = began + max(seconds, shared * 1.01 + random.uniform(0, min(shared / 10, 2)))
@@ -177,8 +181,10 @@ class Forwarder:
         # A CLI may try a small model first, and do without it.
         is_needed = is_main and bool(exchange.tools or exchange.is_named or not self.limits.model)
         if is_ours and trouble.cause in {"login", "forbidden", "quota"} and (is_needed or not trouble.is_one_models):
-            self.limits.stop(trouble.fault(), whole_login=not trouble.is_one_models)
-            self.traffic.stop(trouble.fault())
+            about = f"{exchange.model}: " if trouble.is_one_models else ""
+            fault = replace(trouble, message=about + trouble.message).fault()
+            self.limits.stop(fault, whole_login=not trouble.is_one_models)
+            self.traffic.stop(fault)
         elif trouble.cause == "untrusted" or (is_main and has_retried and trouble.passes):
             self.traffic.stop(trouble.fault())
 

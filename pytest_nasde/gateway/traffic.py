@@ -27,6 +27,8 @@ DRAIN_SEC = 5
 LONGEST_SILENCE_SEC = 300
 """After it, or after the agent's whole time limit if that is shorter, a service counts as hung."""
 
+WITHOUT_IT = "if the agent needs that, set gateway = false in its variant"
+
 _NOT_THE_NAME = re.compile(
     r"^.*/|^([\w-]+\.)?anthropic\.|\[\w+\]$|\.gguf$|[-:]latest$|:(nitro|floor|free|online|exacto)$|-v\d+:\d+$"
     r"|-preview(-[\d-]+)?|[-@]\d{8}|-\d{4}-\d\d-\d\d|-00\d$"
@@ -95,7 +97,8 @@ class Traffic:
         self.waited_sec = 0.0
         """For a service that was busy or down. It is not the agent's time."""
         self._waited_until = 0.0
-        self._hung: Exchange | None = None
+        self._last_refused = ""
+        """A request that was refused after the last call. The agent may have given up over it."""
 
     @property
     def calls(self) -> list[ModelCall]:
@@ -119,6 +122,7 @@ class Traffic:
                     exchange.thread, exchange.tools = earlier.thread, exchange.tools or earlier.tools
                     break
             self.exchanges.append(exchange)
+            self._last_refused = ""
             if exchange.is_judged:
                 self._place(exchange)
         return exchange
@@ -130,6 +134,10 @@ class Traffic:
                 {use.id or use.name: use for use in exchange.reply.tools.values()} if exchange.reply else {}
             )
             self._changed.notify_all()
+
+    def note_refused(self, request: str) -> None:
+        self.refused_paths.append(request)
+        self._last_refused = request
 
     def stop(self, fault: InfrastructureError) -> None:
         self.halt = self.halt or fault
@@ -152,7 +160,8 @@ class Traffic:
         with self._changed:
             while silent := [own for own in watched if own.is_pending and own.silent_since < ended]:
                 if awake_time() - (longest := min(silent, key=lambda own: own.silent_since)).silent_since >= patience:
-                    self._hung = longest
+                    silence = f"it sent nothing for {awake_time() - longest.silent_since:.0f} s"
+                    self.stop(InfrastructureError(Fault.MODEL, f"the model's service hung: {silence}"))
                     return
                 heed_interrupt()
                 self._changed.wait(0.1)
@@ -162,12 +171,12 @@ class Traffic:
         with self._changed:
             self._changed.wait_for(lambda: not any(own.is_open for own in self.exchanges), DRAIN_SEC)
 
-    def fault(self, *, ended_well: bool) -> InfrastructureError | None:
+    def fault(self, *, ended_well: bool, timed_out: bool = False) -> InfrastructureError | None:
         if self.halt:
             return self.halt
-        if self._hung:
-            silence = awake_time() - self._hung.silent_since
-            return InfrastructureError(Fault.MODEL, f"the model's service hung: it sent nothing for {silence:.0f} s")
+        has_other_cause = timed_out or self.limit_met() or any(own.trouble for own in self.main[-1:])
+        if self._last_refused and not (ended_well or has_other_cause):
+            return InfrastructureError(Fault.SETUP, f"the gateway does not carry {self._last_refused}; {WITHOUT_IT}")
         if not self.main:
             return None
         last = self.main[-1]
@@ -211,12 +220,18 @@ class Traffic:
         return list(dict.fromkeys(exchange.answered_by for exchange in self.main if exchange.is_answered))
 
     def _place(self, exchange: Exchange) -> None:
-        """A conversation keeps its opening until it is summarised, and its tools until more are loaded."""
+        """A conversation keeps its opening until it is summarised, and its tools until more are loaded.
+
+        One without tools is known only by its model.
+        """
         first = self.main[0] if self.main else None
         # What came before a call with a better claim only prepared for it, as a choice of route does.
         if not first or (exchange.is_named, bool(exchange.tools)) > (first.is_named, bool(first.tools)):
             self.main = [exchange]
-        elif exchange.tools == self.main[-1].tools or (exchange.tools and exchange.thread == self.main[-1].thread):
+        elif not exchange.tools:
+            if not first.tools and same_model(exchange.model, first.model):
+                self.main.append(exchange)
+        elif exchange.tools == self.main[-1].tools or exchange.thread == self.main[-1].thread:
             self.main.append(exchange)
 
 

@@ -75,7 +75,7 @@ def _listed_price(call: ModelCall, model: str) -> float | None:
         "web_searches": tokens.web_searches,
     }
     usage = Usage(**{key: Decimal(count) / shares for key, count in counts.items() if count})
-    provider = "aws" if "anthropic." in model else None
+    provider = "aws" if "anthropic." in model else "openai" if model.startswith("text-embedding-") else None
     with suppress(LookupError, ValueError):
         return float(calc_price(usage, model, provider_id=provider).total_price * shares)
     return None

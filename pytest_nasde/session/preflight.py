@@ -56,7 +56,7 @@ class Preflight:
                 sandboxes = self._sandbox_for(task)
                 self.sandboxes[task.folder] = sandboxes.name
                 findings.problems += sandbox_problems(task, plan, sandboxes, keeps=self._options.keep_failed)
-                if plan.needs_model or plan.gateway_urls:
+                if plan.has_known_model:
                     self._gateways[variant.name, gateway_record(task, plan, sandboxes).note] = None
                     is_metered = plan.needs_model or not why_direct(plan, sandboxes)
         if self._options.max_cost and is_paid:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from pytest_nasde.agents.base import AgentRun, AgentSession, Plan
@@ -13,7 +14,7 @@ from pytest_nasde.agents.trajectory import Step, ToolCall, Trajectory
 from pytest_nasde.benchmark.sources.repositories import address
 from pytest_nasde.benchmark.task import Task
 from pytest_nasde.errors import FailedStart, Fault, InfrastructureError
-from pytest_nasde.gateway.traffic import Exchange
+from pytest_nasde.gateway.traffic import Exchange, Traffic
 from pytest_nasde.host.clock import awake_time
 from pytest_nasde.results.pricing import price, total_cost
 from pytest_nasde.results.records import ModelCall, StepRecord, TrialRecord
@@ -76,14 +77,15 @@ class Work:
             )
             self.report("the agent is working")
             work = self._run_by_its_own_account if why_direct(self.plan, sandbox) else self._timed_run
-            run = observed(work, session, spec.run, self._objection)
+            run = observed(work, session, spec.run, partial(self._objection, session.traffic))
         self._note_traffic(session, run)
         self._spend(run.trajectory.calls, final=True)
         self._add(run, task)
         record.agent.version = run.version or record.agent.version
         record.agent.reply, record.replay_of = run.reply, run.replayed
         record.treatment = treatment_of(spec.task, self.plan, self.so_far, self._first_call)
-        record.agent.exit_code = session.finished[-1].exit_code if session.finished and not session.timed_out else None
+        was_ended = any(done.timed_out for done in session.finished)
+        record.agent.exit_code = session.finished[-1].exit_code if session.finished and not was_ended else None
         for mark, details in self._marks(run, session).items():
             add_mark(record, task, mark, details)
         self._store(self.so_far.trajectory, spec.task.instruction, spec.folder)
@@ -105,7 +107,8 @@ class Work:
         elif fault:
             with suppress(InfrastructureError):
                 copy_logs(sandbox, sandbox.changes(sandbox.layout.logs).written, folder, self.redactor)
-            raise InfrastructureError(fault.kind, f"{fault}\n{err.end}".strip())
+            last_words = "" if fault is session.traffic.halt else err.end
+            raise InfrastructureError(fault.kind, f"{fault}\n{last_words}".strip())
 
     def _timed_run(self, session: AgentSession) -> AgentRun:
         run = AgentRun()
@@ -128,20 +131,19 @@ class Work:
                 session.traffic.stop(fault)
 
         run = self._timed_run(replace(session, report_spending=report))
-        if not (session.traffic.halt and session.timed_out):
-            return run
-        session.finished[:] = [replace(done, timed_out=False) for done in session.finished]
-        return replace(run, fault=session.traffic.halt, marks={})
+        was_cut = session.traffic.halt and any(done.timed_out for done in session.finished)
+        return replace(run, fault=session.traffic.halt, marks={}) if was_cut else run
 
-    def _objection(self, call: Exchange) -> InfrastructureError | None:
+    def _objection(self, traffic: Traffic, call: Exchange) -> InfrastructureError | None:
         """Asked before each call is sent. Only the first of the main conversation has a `text`."""
-        return over_budget(self.spec.run) or objection_to(call, self.spec.task, self.spec.variant, self.plan)
+        uncounted = sum(own.is_answered and not (own.is_open or own.calls) for own in traffic.exchanges)
+        return over_budget(self.spec.run, uncounted) or objection_to(call, self.spec.task, self.spec.variant, self.plan)
 
     def _note_traffic(self, session: AgentSession, run: AgentRun) -> None:
         traffic, plan, record = session.traffic, self.plan, self.record
         self._first_call = self._first_call or next(iter(traffic.main), None)
         record.agent.answered_by = list(dict.fromkeys([*record.agent.answered_by, *traffic.answered_by()]))
-        if plan.needs_model or plan.gateway_urls:
+        if plan.has_known_model:
             record.gateway = gateway_record(session.task, plan, session.sandbox)
             if run.trajectory.calls and not (traffic.calls or record.gateway.not_used_because):
                 record.gateway.not_used_because = "it saw no usage"

@@ -10,7 +10,7 @@ from pytest_nasde.agents.registry import agent_name
 from pytest_nasde.benchmark.sources.starting_tree import pin_source
 from pytest_nasde.errors import Fault, Findings, InfrastructureError
 from pytest_nasde.host.retries import with_retries
-from pytest_nasde.host.threads import heed_interrupt
+from pytest_nasde.host.threads import heed_interrupt, pause
 from pytest_nasde.results.records import Failure, Fingerprints, ModelCall, TrialRecord
 from pytest_nasde.results.store import RESULT, UNJUDGED, Trial
 from pytest_nasde.trial.blame import Blame
@@ -20,7 +20,7 @@ from pytest_nasde.trial.judging.checks.llm import required_questions
 from pytest_nasde.trial.judging.outcome import conclude, require_answers
 from pytest_nasde.trial.phases import Try
 from pytest_nasde.trial.preflight import check_agent, check_task, sandbox_problems
-from pytest_nasde.trial.recording import add_up_usage, failure_of, new_record
+from pytest_nasde.trial.recording import add_up_usage, failure_of, new_record, timed
 from pytest_nasde.trial.redaction import Redactor
 from pytest_nasde.trial.spec import TrialSpec
 from pytest_nasde.trial.status import Status, over_budget
@@ -97,6 +97,11 @@ class Runner:
         def once() -> Try:
             if not self.unjudged and (stopped := limits.stopped()):
                 raise stopped
+            if not self.unjudged and (wait := limits.wait_sec(limits.model)):
+                # An agent that gives up on a slow call would spend its tries inside this one wait.
+                self._report("waiting for the model's rate limit")
+                with timed(self.record, "waiting"):
+                    pause(wait)
             own = Try(spec, plan, source, self.record, self.redactor, self._report, self._keep_unjudged)
             tries.append(own)
             try:

@@ -19,6 +19,7 @@ from pytest_nasde.results.records import ModelCall
 MARGIN = 0.1
 """The share of the limit by which running trials may pass it. One that is cut has been paid for in vain."""
 
+_MAX_UNCOUNTED = 3
 _DEAR_MODEL = Price(input_per_1m=15, cached_input_per_1m=1.5, output_per_1m=75)
 # The default would add 50 ms to a model call whenever two end together.
 _LOCK_POLL_SEC = 0.002
@@ -112,10 +113,12 @@ def spending(run: RunState) -> Spending:
     return run.get(_TOTAL) or Spending(cost_usd=0, unpriced=[], unpriced_usd=0)
 
 
-def over_budget(run: RunState) -> InfrastructureError | None:
-    """Why no further call may be made to a model, if that is so."""
+def over_budget(run: RunState, uncounted: int = 0) -> InfrastructureError | None:
+    """Why no further call may be made to a model, if that is so. `uncounted` replies to this agent named no usage."""
     if (limit := run.get(LIMIT)) is None:
         return None
+    if uncounted >= _MAX_UNCOUNTED:
+        return InfrastructureError(Fault.BUDGET, "the model's service names no usage, so the budget cannot be kept")
     spent = spending(run)
     is_past = round(spent["cost_usd"] + spent["unpriced_usd"] - limit * (1 + MARGIN), 9) >= 0
     return InfrastructureError(Fault.BUDGET, why_spent(run, limit) or "") if is_past else None

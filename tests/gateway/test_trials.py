@@ -1,5 +1,8 @@
 """What any agent gets from the gateway, shown with a `command` agent that knows nothing of it."""
 
+import json
+from dataclasses import replace
+
 import pytest
 
 from tests.agents.contract import assert_counts_what_was_billed
@@ -142,6 +145,57 @@ def test_the_model_the_service_and_the_agent_each_get_their_own_blame(bench, mod
     assert "answered by gpt-5.5 in" in result.output and "gpt-5-mini in 1 trial" in result.output
     [swapped] = [case for case in result.cases if "swapped" in case.name]
     assert swapped.properties["nasde.answered_by"] == "gpt-5.5,gpt-5-mini"
+
+
+def test_a_last_call_on_the_side_decides_nothing_and_a_refused_route_is_an_error(bench, model):
+    script = """
+        import json, os, sys, urllib.request as web
+
+        def ask(path, **body):
+            headers = {"authorization": "Bearer " + os.environ["OPENAI_API_KEY"]}
+            web.urlopen(web.Request(os.environ["OPENAI_BASE_URL"] + path, json.dumps(body).encode(), headers))
+
+        case = sys.stdin.read().strip()
+        ask("/responses", model="gpt-5.5", input="Work.", background=case == "background")
+        if case == "files":
+            ask("/files")
+        open("done", "w")
+        try:
+            ask("/responses", model="gpt-5-mini", input=case)
+        except OSError:
+            pass
+    """
+    prepared(bench, model).write({"app/agent.py": script})
+    for name in ("403", "503", "background", "files"):
+        bench.task(name, instruction=name)
+    model.respond = lambda request: Fail(int(request.body["input"])) if request.model != MODEL else None
+    result = bench.run()
+    endings = [(own.outcome, own.record.marks, own.record.discarded_tries) for own in result.trials]
+    assert endings == [("passed", {}, [])] * 2 + [("error", {}, [])] * 2, result
+    for own, said in zip(result.trials[2:], ("background mode", "POST /v1/files"), strict=True):
+        assert said in own.record.error.message and "gateway = false" in own.record.error.message
+
+
+def test_a_budget_stops_an_agent_whose_service_names_no_usage(bench, model):
+    prepared(bench, model).task()
+    serve = model.serve
+
+    def without_usage(*request):
+        response = serve(*request)
+        return replace(response, content=json.dumps(json.loads(response.content) | {"usage": None}).encode())
+
+    model.serve, model.respond = without_usage, lambda request: sh("true")
+    record = bench.run("arm", "--nasde-max-cost=1").record
+    assert (record.error.kind, len(model.requests)) == ("budget", 3)
+
+
+def test_the_hosts_key_does_not_follow_a_variants_address(bench, model):
+    prepared(bench, model, env={"OPENAI_BASE_URL": f"{model.url}/v1"}).task()
+    bench.variant("unnamed", command="true", env={"OPENAI_API_KEY": "${OPENAI_API_KEY}"})
+    bench.env["OPENAI_BASE_URL"], model.key = None, None
+    result = bench.run("arm,unnamed")
+    assert [request.keys for request in model.requests] == [{"none"}]
+    assert "unnamed: no gateway, as no api is named" in result.output and "credential is inside" in result.output
 
 
 def test_the_wait_for_a_rate_limit_is_not_the_agents_time(bench, model):

@@ -61,3 +61,7 @@ def test_contradictory_counts_have_no_price():
 
 def test_a_total_is_exact_or_unknown():
     assert [total_cost(costs) for costs in ([0.1, 0.2], [0.1, None], [], [0.0])] == [0.3, None, None, 0]
+
+
+def test_an_embedding_has_a_price():
+    assert price(ModelCall(model="text-embedding-3-large", tokens=Tokens(input=300_000)), {}) == pytest.approx(0.039)
