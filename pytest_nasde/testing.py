@@ -76,8 +76,6 @@ def answering(*answers: bytes) -> Iterator[tuple[int, Future[list[bytes]]]]:
 
 def converse(sandbox: Sandbox, url: str, *messages: str) -> bytes:
     """All that the address answers, when each message waits for an answer to the one before."""
-    if sandbox.exec("command -v python3").exit_code:
-        pytest.skip("the image has no python3")
     parts = urlsplit(url)
     arguments = shlex.join([_CONVERSE, parts.hostname or "", str(parts.port), *messages])
     return sandbox.exec(f"python3 -c {arguments}", timeout=60).stdout
@@ -267,6 +265,8 @@ class SandboxContract:
     def diverting(self, sandbox: Sandbox) -> Diverts:
         if not isinstance(sandbox, Diverts):
             pytest.skip("the sandbox has no `divert`")
+        if sandbox.exec("command -v python3").exit_code:
+            pytest.skip("the image has no python3")
         return sandbox
 
     @pytest.mark.usefixtures("diverting")

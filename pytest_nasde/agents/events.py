@@ -14,8 +14,6 @@ from pytest_nasde.gateway.wire.base import MISSHAPEN
 from pytest_nasde.sandboxes.base import ROOT, Finished, Sandbox
 
 MAX_LINE_BYTES = 10_000_000
-MAX_TEXT_CHARS = 100_000
-MAX_TRAJECTORY_CHARS = 20_000_000
 
 _STATUS = re.compile(r'(?:status:? |Error: |code\\*"?: ?|\()([45]\d\d)\b')
 
@@ -48,25 +46,6 @@ class JsonLines:
     def _extend(self, part: bytes) -> None:
         if len(self._line) <= MAX_LINE_BYTES:
             self._line += part
-
-
-class TextBudget:
-    """Keeps a trajectory small, however much the agent's tools print."""
-
-    def __init__(self) -> None:
-        self._left = MAX_TRAJECTORY_CHARS
-
-    def __call__(self, text: str) -> str:
-        if not isinstance(text, str):
-            raise TypeError("not text")
-        limit = MAX_TEXT_CHARS if self._left > 0 else 1000
-        self._left -= min(len(text), limit)
-        if len(text) <= limit:
-            return text
-        # Cut at white space only: half a secret would get past the redactor.
-        head, tail = text[: limit // 2].rsplit(None, 1)[:-1], text[-limit // 2 :].split(None, 1)[1:]
-        kept = sum(map(len, head + tail))
-        return "".join([*head, f"\n[{len(text) - kept:,} characters cut]\n", *tail])
 
 
 def read_saved_events(sandbox: Sandbox, folder: str, pattern: str, handle: Callable[[Event], object]) -> None:

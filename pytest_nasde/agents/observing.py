@@ -10,8 +10,7 @@ from importlib import import_module
 from urllib.parse import urlsplit
 
 from pytest_nasde.agents.base import AgentRun, AgentSession, Plan
-from pytest_nasde.agents.events import TextBudget
-from pytest_nasde.agents.trajectory import Step, ToolCall, Trajectory
+from pytest_nasde.agents.trajectory import Step, TextBudget, ToolCall, Trajectory
 from pytest_nasde.benchmark.task import Task
 from pytest_nasde.benchmark.variant import Variant
 from pytest_nasde.errors import FailedStart, Fault, InfrastructureError
@@ -67,6 +66,17 @@ def limits_of(plan: Plan, variant: Variant, run: RunState) -> Limits:
     return Limits(run, digest(sorted(keys), sorted(hosts)), variant.config.model or "")
 
 
+@cache
+def load_ahead() -> None:
+    """While a process's first sandbox starts. The prices too, as an agent's second call waits for its first's cost."""
+
+    def load() -> None:
+        for name in ("pytest_nasde.gateway.passage", "cryptography.x509", "genai_prices"):
+            import_module(name)
+
+    threading.Thread(target=load, daemon=True).start()
+
+
 def observed(
     work: Callable[[AgentSession], AgentRun], session: AgentSession, state: RunState, objection: Objection
 ) -> AgentRun:
@@ -102,8 +112,6 @@ def observed(
     )
     try:
         with passage(sandbox, forwarder, plan.gateway_urls, by_address=not plan.needs_model) as (env, on_host):
-            # The prices take a while to load, and the agent's second call waits for the cost of its first.
-            threading.Thread(target=import_module, args=("genai_prices",), daemon=True).start()
             inner = replace(session, plan=replace(plan, env=env), host_env=on_host, report_spending=report)
             inner.deadline = awake_time() + limit_sec
             try:

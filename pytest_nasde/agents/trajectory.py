@@ -8,6 +8,27 @@ from pytest_nasde.results.pricing import total_cost
 from pytest_nasde.results.records import AgentRecord, ModelCall, Tokens
 
 ATIF_VERSION = "ATIF-v1.7"
+MAX_TEXT_CHARS = 100_000
+MAX_TRAJECTORY_CHARS = 20_000_000
+
+
+class TextBudget:
+    """Keeps a trajectory small, however much the agent's tools print."""
+
+    def __init__(self) -> None:
+        self._left = MAX_TRAJECTORY_CHARS
+
+    def __call__(self, text: str) -> str:
+        if not isinstance(text, str):
+            raise TypeError("not text")
+        limit = MAX_TEXT_CHARS if self._left > 0 else 1000
+        self._left -= min(len(text), limit)
+        if len(text) <= limit:
+            return text
+        # Cut at white space only: half a secret would get past the redactor.
+        head, tail = text[: limit // 2].rsplit(None, 1)[:-1], text[-limit // 2 :].split(None, 1)[1:]
+        kept = sum(map(len, head + tail))
+        return "".join([*head, f"\n[{len(text) - kept:,} characters cut]\n", *tail])
 
 
 @dataclass

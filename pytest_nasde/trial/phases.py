@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 
 from pytest_nasde.agents.base import Plan, traits_of
-from pytest_nasde.agents.observing import direct_urls
+from pytest_nasde.agents.observing import direct_urls, load_ahead, why_direct
 from pytest_nasde.benchmark.sources.starting_tree import StartingTree
 from pytest_nasde.benchmark.task import Task
 from pytest_nasde.errors import Fault, InfrastructureError
@@ -82,6 +82,8 @@ class Try:
             may_be_kept=self.spec.keep_failed,
             reaches_host=bool(self.plan.needs_model or self.plan.model_urls or self.plan.equipment.host_servers),
         )
+        if not (from_patch or why_direct(self.plan, self.spec.sandboxes)):
+            load_ahead()
         note_writer(self.spec.job.folder, self.spec.run)
         with self._phase("sandbox", "starting the sandbox"):
             sandbox = self.spec.sandboxes.start(request)

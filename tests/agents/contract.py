@@ -281,6 +281,8 @@ class CliContract:
         slow = records.pop("slow")
         assert (slow.outcome, {*slow.marks} - {"usage_incomplete"}) == ("failed", {"timed_out"}), slow.error
         model.billed = [bill for bill in model.billed if bill.input > 1]
+        # Whether a reply that broke off had any words yet differs by API.
+        records["broken"].marks.pop("usage_incomplete", None)
         kinds = {name: record.error.kind for name, record in records.items() if record.error}
         assert {name: kinds.get(name, ending) for name, ending in endings(records).items()} == {
             "hang": "model",

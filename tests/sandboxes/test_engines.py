@@ -84,7 +84,10 @@ def test_the_current_context_over_ssh(docker_bench, tmp_path):
     run_a_large_trial(docker_bench)
     assert (tmp_path / "dialled").exists()
 
-    write(tmp_path / "bin", {"ssh": "#!/bin/sh\necho 'Permission denied (publickey)' >&2; exit 255\n"})
+    write(
+        tmp_path / "bin",
+        {"ssh": "#!/bin/sh\necho 'Permission denied (publickey)' >&2; head -c1 >/dev/null; sleep 0.2; exit 255\n"},
+    )
     result = docker_bench.run()
     assert (result.code, result.trials) == (4, [])
     assert "Permission denied (publickey)" in result.output

@@ -89,6 +89,8 @@ def _in_trial(bench, name):
 def idle_agents(root, sandbox):
     """They call nothing. With a model on localhost, `direct` would pay for a way to the host as well."""
     bench = benchmark(root, sandbox)
+    # Any agent that has tokens needs the prices, with the gateway or without.
+    bench.write({"conftest.py": "import genai_prices\n"})
     for name in ARMS:
         add_agent(bench, name, f"true {name}", f"https://{HOST}", gateway=name != "direct")
     return root

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 
 from pytest_nasde.agents.base import AgentRun
-from pytest_nasde.agents.events import Event, TextBudget, conclude
-from pytest_nasde.agents.trajectory import Step, ToolCall
+from pytest_nasde.agents.events import Event, conclude
+from pytest_nasde.agents.trajectory import Step, TextBudget, ToolCall
 from pytest_nasde.gateway.wire.openai_chat import request_tokens
 from pytest_nasde.results.records import ModelCall
 from pytest_nasde.sandboxes.base import Finished

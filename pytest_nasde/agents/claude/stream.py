@@ -7,8 +7,8 @@ from datetime import datetime
 from typing import Any
 
 from pytest_nasde.agents.base import AgentRun
-from pytest_nasde.agents.events import Event, TextBudget, conclude, missing_totals
-from pytest_nasde.agents.trajectory import Step, ToolCall, Trajectory
+from pytest_nasde.agents.events import Event, conclude, missing_totals
+from pytest_nasde.agents.trajectory import Step, TextBudget, ToolCall, Trajectory
 from pytest_nasde.benchmark.equipment.gathering import Equipment
 from pytest_nasde.gateway.wire.anthropic import request_tokens
 from pytest_nasde.results.records import ModelCall, Tokens

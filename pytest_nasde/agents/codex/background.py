@@ -12,7 +12,7 @@ from typing import Any
 
 from pytest_nasde.agents import background
 from pytest_nasde.agents.base import AgentSession
-from pytest_nasde.agents.events import MAX_TRAJECTORY_CHARS
+from pytest_nasde.agents.trajectory import MAX_TRAJECTORY_CHARS
 
 HELD_EVENT = "turn.held"
 

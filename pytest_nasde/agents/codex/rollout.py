@@ -6,8 +6,8 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
-from pytest_nasde.agents.events import Event, TextBudget
-from pytest_nasde.agents.trajectory import Step, ToolCall, Trajectory
+from pytest_nasde.agents.events import Event
+from pytest_nasde.agents.trajectory import Step, TextBudget, ToolCall, Trajectory
 from pytest_nasde.benchmark.equipment.gathering import Equipment
 from pytest_nasde.benchmark.equipment.skills import NAMED_ONLY, SKILL_FILE
 from pytest_nasde.results.records import ModelCall, Tokens

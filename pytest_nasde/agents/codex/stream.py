@@ -7,7 +7,8 @@ from contextlib import suppress
 
 from pytest_nasde.agents.base import AgentRun
 from pytest_nasde.agents.codex.rollout import Rollouts
-from pytest_nasde.agents.events import MAX_TEXT_CHARS, Event, conclude
+from pytest_nasde.agents.events import Event, conclude
+from pytest_nasde.agents.trajectory import MAX_TEXT_CHARS
 from pytest_nasde.benchmark.equipment.gathering import Equipment
 from pytest_nasde.errors import Fault, InfrastructureError
 from pytest_nasde.sandboxes.base import Finished, Stop

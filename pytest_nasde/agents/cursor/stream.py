@@ -4,8 +4,8 @@ import json
 import re
 
 from pytest_nasde.agents.base import AgentRun
-from pytest_nasde.agents.events import Event, TextBudget, model_fault, no_answer
-from pytest_nasde.agents.trajectory import Step, ToolCall, Trajectory
+from pytest_nasde.agents.events import Event, model_fault, no_answer
+from pytest_nasde.agents.trajectory import Step, TextBudget, ToolCall, Trajectory
 from pytest_nasde.benchmark.equipment.gathering import Equipment
 from pytest_nasde.host.programs import last_lines
 from pytest_nasde.results.records import ModelCall, Tokens

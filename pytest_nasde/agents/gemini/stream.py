@@ -6,8 +6,8 @@ from datetime import datetime
 
 from pytest_nasde.agents.background import stopped_mark
 from pytest_nasde.agents.base import AgentRun
-from pytest_nasde.agents.events import Event, TextBudget, conclude, missing_totals
-from pytest_nasde.agents.trajectory import Step, ToolCall, Trajectory
+from pytest_nasde.agents.events import Event, conclude, missing_totals
+from pytest_nasde.agents.trajectory import Step, TextBudget, ToolCall, Trajectory
 from pytest_nasde.benchmark.equipment.gathering import Equipment
 from pytest_nasde.errors import Fault, InfrastructureError
 from pytest_nasde.gateway.wire.gemini import request_tokens
