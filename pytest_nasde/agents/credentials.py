@@ -29,7 +29,7 @@ class Maker:
         return not address or f".{_host_and_port(address).partition(':')[0]}".endswith(f".{self.domain}")
 
     def same_service(self, one: str, other: str) -> bool:
-        """Paths do not count, as one gateway has a path for each API."""
+        """Paths do not count, as one router has a path for each API."""
         return (self.serves(one) and self.serves(other)) or _host_and_port(one) == _host_and_port(other)
 
     def may_send(self, key: str, *, meant_for: str, to: str) -> bool:

@@ -17,7 +17,7 @@ _RELEASE = re.compile(r"(?:[-@]\d{8}|-\d{4}-\d\d-\d\d)?(?:\[\w+\])?$")
 def price(call: ModelCall, overrides: Mapping[str, Price], *, asked_for: str = "") -> float | None:
     """None if the model's price is unknown, or if the counts contradict each other.
 
-    A gateway may answer under a name of its own. The user's price for the name that was `asked_for` then stands in.
+    A router may answer under a name of its own. The user's price for the name that was `asked_for` then stands in.
     """
     if call.tokens.cached + call.tokens.cache_write > call.tokens.input:
         return None

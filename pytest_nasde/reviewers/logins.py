@@ -1,4 +1,4 @@
-"""Keeps a reviewer from sending to a model's maker what the host holds for a variant's gateway."""
+"""Keeps a reviewer from sending to a model's maker what the host holds for a variant's router."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress

@@ -25,7 +25,7 @@ def choose_reviewer(project: Project) -> Reviewer:
 
 
 def _has_api_key(project: Project) -> bool:
-    """A token for a Bedrock or Vertex gateway is none, but Claude Code can use it."""
+    """A token for a Bedrock or Vertex router is none, but Claude Code can use it."""
     with suppress(ConfigError):
         return api_login(project.environ, "") is not None
     return False

@@ -97,20 +97,15 @@ def test_the_named_model_runs_with_its_effort_and_turn_limit(gemini, model):
     }
 
 
-def test_what_would_be_leaked_or_lost_is_refused_in_preflight(gemini, model):
+def test_what_would_be_swapped_leaked_or_lost_is_refused_in_preflight(gemini, model):
     login = {"~/.gemini/oauth_creds.json": "login.json"}
+    gemini.variant("swapped", agent="gemini", model="gemini-3.5-flash")
     gemini.variant("leaked", agent="gemini", model=MODEL, folder={"login.json": {}}, files=login)
     gemini.variant("lost", agent="gemini", model=MODEL, folder={"settings.json": "{broken"}, files=OWN_SETTINGS)
-    result = gemini.run("leaked,lost")
-    expected = ("would put a refresh token", "settings.json: is not valid JSON")
+    result = gemini.run("swapped,leaked,lost")
+    expected = ("would run gemini-3.8-flash", "would put a refresh token", "settings.json: is not valid JSON")
     assert [text for text in expected if text not in result.output] == [], result
     assert model.requests == []
-
-
-def test_a_model_that_the_cli_swaps_for_its_successor_is_marked(gemini, model):
-    gemini.variant(agent="gemini", model="gemini-3.5-flash")
-    record = gemini.run().record
-    assert (record.marks, record.agent.answered_by) == ({"other_model": "gemini-3.8-flash"}, ["gemini-3.8-flash"])
 
 
 def test_a_server_outlives_its_shell_and_the_turn_limit(gemini, model):

@@ -53,15 +53,15 @@ def claude_login(host: Mapping[str, str], own: Mapping[str, str], where: str) ->
         names = [_hosts_key(host, names, to, where)]
 
     to = to or provider.title()
-    gateway = _gateway(host, provider)
+    router = _router(host, provider)
     if provider:
         names += [f"CLAUDE_CODE_USE_{provider}", f"CLAUDE_CODE_SKIP_{provider}_AUTH"]
-        if _skips_auth(given, provider) and ANTHROPIC.may_send(given.get(TOKEN, ""), meant_for=gateway, to=to):
+        if _skips_auth(given, provider) and ANTHROPIC.may_send(given.get(TOKEN, ""), meant_for=router, to=to):
             names.append(TOKEN)
     # Headers that the host names no address for belong with its key.
-    follow_the_login = not gateway and not (has_own_login and host.keys() & _KEYS)
+    follow_the_login = not router and not (has_own_login and host.keys() & _KEYS)
     as_on_the_host = bool(provider) and provider == _provider(host, _PROVIDERS) and address not in own
-    if follow_the_login or as_on_the_host or ANTHROPIC.same_service(gateway, to):
+    if follow_the_login or as_on_the_host or ANTHROPIC.same_service(router, to):
         names.append(HEADERS)
     names += [address, *(name for name in (TOKEN, HEADERS) if name in own)]
     env = {name: given[name] for name in names if name in given}
@@ -75,7 +75,7 @@ def api_login(host: Mapping[str, str], where: str) -> Login | None:
     if not (keys := [name for name in (KEY, TOKEN) if name in host]):
         return None
     names = [_hosts_key(host, keys, to, where), BASE_URL]
-    names += [HEADERS] if ANTHROPIC.same_service(_gateway(host, ""), to) else []
+    names += [HEADERS] if ANTHROPIC.same_service(_router(host, ""), to) else []
     env = {name: host[name] for name in names if name in host}
     return Login(env, frozenset(_secrets(env)))
 
@@ -86,9 +86,9 @@ def custom_headers(variables: Mapping[str, str]) -> dict[str, str]:
 
 
 def _hosts_key(host: Mapping[str, str], names: Sequence[str], to: str, where: str) -> str:
-    """Only one: beside a gateway's token, a key of Anthropic's is for Anthropic, and the CLI would send both."""
+    """Only one: beside a router's token, a key of Anthropic's is for Anthropic, and the CLI would send both."""
     direct = first_set(host, BASE_URL, "ANTHROPIC_API_BASE")
-    meant_for = {KEY: direct or _gateway(host, ""), TOKEN: _gateway(host, ""), _SUBSCRIPTION: host.get(BASE_URL, "")}
+    meant_for = {KEY: direct or _router(host, ""), TOKEN: _router(host, ""), _SUBSCRIPTION: host.get(BASE_URL, "")}
     names = sorted(names, key=lambda name: name != (KEY if ANTHROPIC.serves(to) else TOKEN))
     for name in names:
         if ANTHROPIC.may_send(host[name], meant_for=meant_for[name], to=to):
@@ -96,7 +96,7 @@ def _hosts_key(host: Mapping[str, str], names: Sequence[str], to: str, where: st
     raise ANTHROPIC.misdirected(where, names[0], meant_for=meant_for[names[0]], to=to)
 
 
-def _gateway(host: Mapping[str, str], provider_in_use: str) -> str:
+def _router(host: Mapping[str, str], provider_in_use: str) -> str:
     """What the host's token and headers are for: an address, a provider's name, or a blank if the host does not say."""
     provider, direct = _provider(host, _HOST_PROVIDERS), (BASE_URL, "ANTHROPIC_API_BASE")
     if not provider:

@@ -30,6 +30,12 @@ from pytest_nasde.sandboxes.base import Platform, Tool, administer
 
 _LISTING_TIMEOUT_SEC = 120
 _HOOK = Path(__file__).with_name("gemini_hook.cjs")
+# The default version rewrites these names in the request itself. The gateway would show that only once it is paid for.
+_SWAPPED_MODELS = {
+    "gemini-3-flash": "gemini-3.8-flash",
+    "gemini-3.5-flash": "gemini-3.8-flash",
+    "gemini-3.1-flash-lite": "gemini-3.5-flash-lite",
+}
 
 _SHELL_CHECK = f"""{REFUSE}command -v bash >/dev/null || refuse "it needs bash on PATH; {MISSING_TOOL}"
 BASH_ENV= bash -c : </dev/null >/dev/null || refuse "bash does not start; {MISSING_TOOL}"
@@ -61,6 +67,11 @@ class Gemini(CliAgent):
     def plan(self, task: Task, variant: Variant) -> Plan:
         plan = super().plan(task, variant)
         settings_for(variant, plan.outside, plan.env[AUTH_TYPE])
+        if plan.version == self.default_version and (successor := _SWAPPED_MODELS.get(model_name(variant))):
+            raise ConfigError(
+                f"{variant.where}: model: Gemini CLI {plan.version} would run {successor} in its place; "
+                "name that model, or set an older agent_version"
+            )
         if any(file.path == f"~/{SUBSCRIPTION_FILE}" for file in plan.outside):
             raise ConfigError(
                 f"{variant.where}: files: ~/{SUBSCRIPTION_FILE} would put a refresh token in the sandbox; "
