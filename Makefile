@@ -2,7 +2,7 @@ PYTHON ?= python3
 HARBOR_PYTHON ?= python3.12
 BIN := .venv/bin
 
-.PHONY: bench demo test test-kubernetes test-real-model lint agents soak simulate test-podman
+.PHONY: bench demo test test-all test-kubernetes test-real-model lint agents soak simulate test-podman
 
 demo: .venv/.installed
 	$(BIN)/pytest example_benchmark --nasde-variant=oracle --nasde-baseline=nop --nasde-attempts=2 \
@@ -13,6 +13,10 @@ demo: .venv/.installed
 	@echo "  $(BIN)/pytest --nasde-variant=current --nasde-baseline=vanilla --nasde-attempts=2 -n 4 --nasde-html=report.html"
 
 test: agents
+	$(BIN)/pytest tests -n 3 -m "not slow"
+
+# CI has no time for all of them.
+test-all: agents
 	$(BIN)/pytest tests -n 3
 
 # Needs root on Debian, and micromamba.

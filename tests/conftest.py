@@ -9,6 +9,7 @@ from tests.rig.bench import REPOSITORY, Bench
 from tests.rig.fetch_agents import CACHE
 from tests.rig.model import ScriptedModel
 from tests.rig.parts import require_sandbox
+from tests.slow import is_slow
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")
@@ -17,6 +18,13 @@ settings.load_profile("seeded")
 collect_ignore = ["real_model"]
 
 KEPT_VARIABLES = ("PATH", "LANG", "TMPDIR", "DOCKER_HOST", "DOCKER_CONTEXT", "DOCKER_CERT_PATH", "DOCKER_TLS_VERIFY")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if is_slow(item.nodeid):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True, scope="session")
