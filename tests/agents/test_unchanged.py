@@ -33,6 +33,7 @@ class Bare:
     env: dict = field(default_factory=dict)
     may_differ: tuple = ()
     """Patterns."""
+    keeps_order: bool = True
 
 
 CLIS = [
@@ -66,8 +67,9 @@ CLIS = [
         "GEMINI_API_KEY",
         "{1}/node {0}/bundle/gemini.js --approval-mode=yolo --output-format=stream-json",
         {"GEMINI_CLI_TRUST_WORKSPACE": "true"},
-        # Its telemetry is off.
-        may_differ=(r' *"x-gemini-api-privileged-user-id".*\n',),
+        # Its telemetry is off, and it lists its built-in skills in whatever order it finds them.
+        may_differ=(r' *"x-gemini-api-privileged-user-id".*\n', "skill-creator|antigravity-support"),
+        keeps_order=False,
     ),
 ]
 
@@ -108,4 +110,6 @@ def test_the_first_request_is_that_of_the_bare_cli(bench, model, tmp_path, bare)
         str(tools[0]): f"/nasde/tools/{name}",
         f"{home}/.{name}": f"{private}/.gemini" if name == "gemini" else f"{private}/{name}",
     }
-    assert lines_of(ours, {}, bare.may_differ) == lines_of(model.requests[0], places, bare.may_differ)
+    arranged = list if bare.keeps_order else sorted
+    through, alone = lines_of(ours, {}, bare.may_differ), lines_of(model.requests[0], places, bare.may_differ)
+    assert arranged(through) == arranged(alone)
